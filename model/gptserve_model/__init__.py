@@ -1,0 +1,1 @@
+"""The transformer, its checkpoints and its training. Nothing here knows of serving."""

@@ -1,0 +1,71 @@
+"""One frozen description of a transformer, which covers every model we serve."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
+OnContextFull = Literal["slide", "stop"]
+
+
+class ModelConfig(BaseModel):
+    """Everything that the forward pass branches on."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    vocab_size: PositiveInt
+    context: PositiveInt
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    mlp_width: PositiveInt
+
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    norm_placement: Literal["pre", "post"] = "pre"
+    norm_eps: PositiveFloat = 1e-5
+    final_norm: bool = True
+    qk_norm: bool = False  # an RMSNorm over each query and key head, before the rotation
+
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"
+    rotary_base: PositiveFloat = 10_000.0
+    rotary_stretch: tuple[PositiveFloat, ...] | None = None  # a divisor for each frequency
+
+    activation: Activation = "gelu"
+    gated: bool = False
+
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    norm_bias: bool = False
+    head_bias: bool = False
+    tied: bool = False
+
+    attention_scale: PositiveFloat | None = None  # None is 1 / sqrt(head_size)
+    embedding_scale: PositiveFloat = 1.0
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
+        if self.rotary_stretch and len(self.rotary_stretch) != self.head_size // 2:
+            raise ValueError(f"rotary_stretch needs {self.head_size // 2} values")
+        return self
+
+    @property
+    def score_scale(self) -> float:
+        """What query-key products are multiplied by."""
+        return self.attention_scale or float(self.head_size**-0.5)
+
+
+class GenerationDefaults(BaseModel):
+    """How a model's texts begin and end."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    on_context_full: OnContextFull = "slide"

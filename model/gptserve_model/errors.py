@@ -1,0 +1,29 @@
+"""The root of the exception tree."""
+
+from pydantic import ValidationError
+
+
+class GptserveError(Exception):
+    """A problem that the user can fix. The message names the cause and needs no traceback."""
+
+
+class ModelError(GptserveError):
+    """A model that cannot be found, read or run."""
+
+
+class TextError(GptserveError):
+    """Text that cannot be read or tokenized."""
+
+
+def first_problem(error: ValidationError) -> tuple[str | None, str]:
+    """The field at fault, if there is one, and what is wrong with it. Never echoes the value."""
+    problem = error.errors(include_input=False, include_url=False)[0]
+    message = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
+    message = message.removeprefix("Value error, ")
+    return (str(problem["loc"][0]) if problem["loc"] else None), message[0].lower() + message[1:]
+
+
+def describe(error: ValidationError) -> str:
+    """`first_problem` as one line."""
+    field, message = first_problem(error)
+    return f"{field}: {message}" if field else message

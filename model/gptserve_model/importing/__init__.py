@@ -1,0 +1,1 @@
+"""Models saved by other software, read into our config and tensor names."""

@@ -1,0 +1,38 @@
+"""From what a user calls a model (nothing, a file, a folder, a hub name) to the model."""
+
+import re
+from os import PathLike, fspath
+from pathlib import Path
+
+from gptserve_model.checkpoint import load_checkpoint
+from gptserve_model.errors import ModelError
+from gptserve_model.importing.huggingface import download, load_folder
+from gptserve_model.model import Model
+
+BUNDLED = "shakespeare"
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf")
+
+
+def load_model(source: str | PathLike[str] | None = None) -> Model:
+    """Every failure is a ModelError that names `source`."""
+    name = fspath(source or BUNDLED)
+    path = Path(name).expanduser()
+    try:
+        if path.is_file():
+            return load_checkpoint(path)
+        if name == BUNDLED and not (path / "config.json").exists():
+            return load_checkpoint(_bundled_path())
+        if path.is_dir():
+            return load_folder(path, path.resolve().name)
+        if isinstance(source, str) and HUB_NAME.fullmatch(name) and path.suffix not in FILE_SUFFIXES:
+            return load_folder(download(name), name)
+        raise ModelError("there is no such file or folder")
+    except (ModelError, OSError) as error:
+        raise ModelError(f"cannot load {name}: {error}") from None
+
+
+def _bundled_path() -> Path:
+    """Inside the package in a wheel, and under checkpoints/ in a checkout."""
+    package, file = Path(__file__).parent, f"{BUNDLED}.safetensors"
+    return package / file if (package / file).exists() else package.parents[1] / "checkpoints" / file

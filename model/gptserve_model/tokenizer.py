@@ -1,0 +1,112 @@
+"""Text to token ids, and each token id to the bytes that it adds to a text."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+import tokenizers
+from tokenizers import decoders, models
+
+from gptserve_model.errors import ModelError, TextError
+
+END_OF_TEXT = "<|endoftext|>"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE spells the printable bytes as themselves, and the others from U+0100 upwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """A `tokenizer.json` that never drops a character silently and never appends EOS."""
+
+    def __init__(self, definition: str) -> None:
+        self.definition = definition
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"the tokenizer cannot be read: {error}") from None
+        inner.no_padding()
+        inner.no_truncation()
+        self.ids = frozenset(inner.get_vocab().values())
+        added = inner.get_added_tokens_decoder()
+        self._special = frozenset(id_ for id_, token in added.items() if token.special)
+        decoder = json.dumps(json.loads(inner.decoder.__getstate__())) if inner.decoder else ""
+        self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+        self._anchor = next((id_ for id_ in sorted(self.ids - self._special) if self._is_text(id_)), 0)
+        self._pieces: dict[int, bytes] = {}
+
+        probe = inner.encode(inner.decode([self._anchor]))
+        self._prefix: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        if hasattr(inner.model, "unk_token"):
+            # With an unknown token that is itself unknown, a gap in the vocabulary raises.
+            inner.model.unk_token = "\0no such token"
+
+    @classmethod
+    def from_characters(cls, characters: Iterable[str]) -> "Tokenizer":
+        """One token for each of `characters`, UTF-8 bytes for any other, and an end of text."""
+        tokens = [*sorted(set(characters)), *(f"<0x{byte:02X}>" for byte in range(256))]
+        vocabulary = {token: id_ for id_, token in enumerate(tokens)}
+        inner = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+        inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+        inner.add_special_tokens([END_OF_TEXT])
+        return cls(inner.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, after BOS if this tokenizer starts with one."""
+        try:
+            return self._prefix + self._encode(text)
+        except Exception:
+            letters = "" if isinstance(self._inner.model, models.WordLevel) else text
+            for part in dict.fromkeys([*letters, *text.split()]):
+                try:
+                    self._encode(part)
+                except Exception:
+                    raise TextError(f"the model's tokenizer has no token for {part[:40]!a}") from None
+            raise
+
+    def piece(self, id_: int, first: bool = False) -> bytes:
+        """What this token adds to a text. As a text's `first` token, it may lose a leading space."""
+        if first and self._is_text(id_):
+            return str(self._inner.decode([id_])).encode()
+        if id_ not in self._pieces:
+            self._pieces[id_] = self._spell(id_)
+        return self._pieces[id_]
+
+    def label(self, id_: int) -> str:
+        """The token on its own, for display. Special tokens show their names."""
+        if id_ in self._special:
+            return str(self._inner.id_to_token(id_))
+        return self.piece(id_).decode(errors="backslashreplace")
+
+    def id_of(self, token: str) -> int | None:
+        id_: int | None = self._inner.token_to_id(token)
+        return id_
+
+    def _encode(self, text: str) -> list[int]:
+        # The batch call releases the GIL, so a long prompt does not hold up other threads.
+        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def _is_text(self, id_: int) -> bool:
+        """Whether the token is whole characters, and not part of one or nothing."""
+        text = self._inner.decode([id_])
+        return bool(text) and "\ufffd" not in text
+
+    def _spell(self, id_: int) -> bytes:
+        token = self._inner.id_to_token(id_)
+        if token is None or id_ in self._special:
+            return b""
+        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat the start of a text differently, so decode it after another token.
+        before, after = self._inner.decode([self._anchor]), self._inner.decode([self._anchor, id_])
+        return str(after[len(before) :]).encode()
+
+
+def byte_count(tokenizer: Tokenizer, ids: Sequence[int]) -> int:
+    """The size in UTF-8 of the text that `ids` spell."""
+    return sum(len(tokenizer.piece(id_)) for id_ in ids)

@@ -1,0 +1,83 @@
+"""The tensors that a config calls for: those that are stored, and those that follow from it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gptserve_model.config import ModelConfig
+from gptserve_model.errors import ModelError
+
+Weights = dict[str, Tensor]
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Name and shape of every stored tensor. Matrices are [outputs, inputs]."""
+    shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (config.vocab_size, config.width)}
+
+    def add(name: str, shape: tuple[int, ...], bias: bool) -> None:
+        shapes[f"{name}.weight"] = shape
+        if bias:
+            shapes[f"{name}.bias"] = shape[:1]
+
+    width, head_size = config.width, config.head_size
+    if config.positions == "learned":
+        add("positions", (config.context, width), False)
+    for layer in range(config.layers):
+        at = f"layers.{layer}"
+        add(f"{at}.attention_norm", (width,), config.norm_bias)
+        # Rows: every query head, then every key head, then every value head.
+        add(f"{at}.qkv", ((config.heads + 2 * config.kv_heads) * head_size, width), config.qkv_bias)
+        if config.qk_norm:
+            add(f"{at}.query_norm", (head_size,), False)
+            add(f"{at}.key_norm", (head_size,), False)
+        add(f"{at}.attention_out", (width, config.heads * head_size), config.attention_out_bias)
+        add(f"{at}.mlp_norm", (width,), config.norm_bias)
+        # Gated: the rows that are activated, then the rows that multiply them.
+        add(f"{at}.mlp_in", (config.mlp_width * (2 if config.gated else 1), width), config.mlp_bias)
+        add(f"{at}.mlp_out", (width, config.mlp_width), config.mlp_bias)
+    if config.final_norm:
+        add("final_norm", (width,), config.norm_bias)
+    add("head", (config.vocab_size, width), config.head_bias)
+    if config.tied:
+        del shapes["head.weight"]
+    return shapes
+
+
+def check_weights(config: ModelConfig, weights: Weights) -> None:
+    """Refuse tensors that are missing, left over, misshapen or not finite."""
+    shapes = weight_shapes(config)
+    if missing := shapes.keys() - weights.keys():
+        raise ModelError(f"tensor {min(missing)!r} is missing")
+    if extra := weights.keys() - shapes.keys():
+        raise ModelError(f"tensor {min(extra)!r} has no place in this architecture")
+    for name, tensor in weights.items():
+        if tensor.shape != shapes[name]:
+            raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shapes[name]}")
+        if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+            raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
+        if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor)):
+            raise ModelError(f"tensor {name!r} holds NaN or infinity; the training run probably diverged")
+
+
+def with_derived(config: ModelConfig, stored: Weights) -> Weights:
+    """`stored` plus the tied head and the position tables that the config implies."""
+    weights, embedding = dict(stored), stored["embedding.weight"]
+    if config.tied:
+        weights["head.weight"] = embedding
+    # Angles are float32 on purpose: models were trained on these values, rounding and all.
+    position = torch.arange(config.context, dtype=torch.float32)[:, None]
+    if config.positions == "sinusoidal":
+        angles = position * torch.exp(torch.arange(0, config.width, 2) * (-math.log(10_000) / config.width))
+        table = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, : config.width]
+        weights["positions.weight"] = table.to(embedding.device)
+    if config.positions == "rotary":
+        frequencies = rotary_frequencies(config.rotary_base, config.head_size)
+        angles = position * (frequencies / torch.tensor(config.rotary_stretch or 1.0))
+        weights["rotary"] = torch.cat([angles.cos(), angles.sin()], dim=-1).to(embedding.device)
+    return weights
+
+
+def rotary_frequencies(base: float, head_size: int) -> Tensor:
+    """Radians per position for each pair. Element i of a head pairs with i + head_size / 2."""
+    return torch.pow(base, torch.arange(0, head_size, 2) / head_size).reciprocal()
