@@ -1,0 +1,5 @@
+"""`python -m gptserve`."""
+
+from gptserve.cli import main
+
+main()

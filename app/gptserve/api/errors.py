@@ -1,0 +1,60 @@
+"""One JSON shape for every error, and the status that each kind gets."""
+
+import json
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+
+from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+
+# ASCII only: clients split lines on U+2028 and U+0085 too. A dataclass is written as its fields.
+to_json = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+@dataclass(frozen=True)
+class ErrorBody:
+    error: Problem
+
+
+STATUSES: list[tuple[type[Exception], int, str]] = [
+    (UnknownModelError, 404, "model_not_found"),
+    (InvalidRequestError, 400, "invalid_request"),
+    (QueueFullError, 429, "queue_full"),
+    (UnavailableError, 503, "unavailable"),
+]
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    status: {"model": ErrorBody} for status in (400, 404, 413, 429, 503)
+}
+
+
+def explain(error: Exception) -> tuple[int, ErrorBody]:
+    if isinstance(error, HTTPException):
+        status, message, code = error.status_code, error.detail, HTTPStatus(error.status_code).name.lower()
+    else:
+        status, code = next((status, code) for kind, status, code in STATUSES if isinstance(error, kind))
+        message = str(error)
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return status, ErrorBody(Problem(message, kind, getattr(error, "param", None), code))
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    status, body = explain(error)
+    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
+    return Response(to_json(body), status, headers, "application/json")

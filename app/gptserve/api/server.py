@@ -1,0 +1,72 @@
+"""The server process: its socket, its start and its orderly end."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+
+import uvicorn
+
+from gptserve.api.app import create_app
+from gptserve.api.settings import ServerSettings
+from gptserve.engine.engine import Engine
+from gptserve.engine.startup import start_engine
+from gptserve_model.errors import GptserveError
+
+log = logging.getLogger(__name__)
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they close first
+FAREWELL_SECONDS = 3  # after the drain, for sending each unfinished request its error
+
+
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, drain_seconds: float) -> None:
+        config = uvicorn.Config(
+            create_app(engine),
+            log_config=None,
+            access_log=False,  # a query string holds a prompt
+            ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=round(drain_seconds + FAREWELL_SECONDS),
+        )
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+        engine.on_failure = lambda: setattr(self, "should_exit", True)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Let requests finish. One that runs out of time gets an error, never a clean-looking end."""
+        if unfinished := len(self._engine.scheduler.running) + self._engine.waiting:
+            log.info("Waiting up to %g s for %d requests to finish.", self._drain_seconds, unfinished)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.stop)
+        await super().shutdown(sockets)
+        self._engine.close()
+
+
+def serve(model: str | None, settings: ServerSettings) -> None:
+    with bind(settings.host, settings.port) as listener:
+        engine = start_engine(model, settings, settings.max_queue)
+        gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
+        Server(engine, settings.drain_seconds).run([listener])
+    if engine.status == "failed":
+        raise GptserveError("the engine failed; the cause is in the log above")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the port before the model loads. Connections are refused until the server listens."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    if os.name == "posix":  # on Windows this would share a port that is in use
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise GptserveError(
+            f"cannot listen on {host}:{port}: {error.strerror}; change --host or --port"
+        ) from None
+    return listener

@@ -1,0 +1,89 @@
+"""The tables that Python fills and the kernels read. A pointer is held as its address."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from gptserve.backends.cpu.language import record_reader
+from gptserve.backends.runner import ADJUSTMENT
+from gptserve.backends.settings import MAX_LOGPROBS
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    PICK = 1
+    COPY = 2  # to a matmul's input format
+    NORM = 3
+    LINEAR = 4
+    LINEAR_ADD = 5
+    LINEAR_ACTIVATE = 6
+    STORE_KV = 7
+    ATTEND = 8
+    SAMPLE = 9
+
+
+class Activation(IntEnum):
+    GELU = 0
+    GELU_TANH = 1
+    RELU = 2
+    RELU2 = 3
+    SILU = 4
+
+
+def _record(integers: str, floats: str = "", flags: str = "") -> np.dtype[np.void]:
+    kinds = ((integers, np.int64), (floats, np.float32), (flags, np.bool_))
+    return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
+
+
+# One operation of the forward pass, from the rows at `source` to the rows at `target`.
+OP = _record(
+    "kind source source_stride target target_stride"
+    " size"  # elements in a target row
+    " depth"  # words down a weight panel
+    " weight bias"  # for attention, the weights of the query norm and of the key norm
+    " layer",
+    flags="picked"  # only the rows with a draw are wanted
+    " narrow",  # the target is bfloat16
+)
+
+# Rows of one sequence whose positions lie in one KV block.
+SPAN = _record(
+    "row rows position"
+    " blocks"  # where the sequence's entries start in the block table
+    " wanted"  # how many of its last rows have a draw
+    " last"  # no later span of this step reads its KV
+)
+
+DRAW = _record("row top_k noise_key logprobs adjustments adjustment_count", "sharpness top_p min_p")
+
+PICK = np.dtype(
+    [
+        ("token", np.int32),
+        ("logprob", np.float32),
+        ("top_count", np.int32),
+        ("top_tokens", np.int32, MAX_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_LOGPROBS),
+    ]
+)
+
+# What does not change between steps, and the sizes of the current one.
+STATE = _record(
+    "rows chunk_count span_count draw_count threads"  # of this step
+    " tokens positions spans block_table draws picks"  # its inputs and outputs
+    " ops op_count counters scratch scratch_stride zeros"
+    " heads kv_heads head_size activation rotary"
+    " pool block_stride"  # the pool is [block, layer, KV head], each a key panel and value panels
+    " key_depth value_depth value_panels head_stride"
+    " head_room score_stride",  # words for one head, and for one row of scores, in scratch
+    "norm_eps score_scale embedding_scale",
+    "gated centred"  # centred: a LayerNorm, not an RMSNorm
+    " paired"  # weights and KV are bfloat16
+    " narrow",  # and so are matmul inputs
+)
+
+op_at = record_reader(OP)
+span_at = record_reader(SPAN)
+draw_at = record_reader(DRAW)
+pick_at = record_reader(PICK)
+state_at = record_reader(STATE)
+adjustment_at = record_reader(ADJUSTMENT)

@@ -1,0 +1,15 @@
+"""The processor that kernels are compiled for, and the shapes that fill its registers."""
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_AVX512 = "+avx512f" in FEATURES.split(",")
+
+LANES = 16 if _AVX512 else 8  # floats in a vector; on ARM, a vector is two registers
+PANEL = 2 * LANES  # output columns in a weight panel, and tokens in a KV block
+TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters of the registers
+
+# With a bfloat16 dot product, the left side of a matmul is rounded to bfloat16 too.
+# Without one it stays float32, and the weights are widened as they are read.
+BFLOAT16_DOT = _AVX512 and "+avx512bf16" in FEATURES.split(",")

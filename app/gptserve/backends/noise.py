@@ -1,0 +1,32 @@
+"""Sampling noise as a pure function, so that a draw does not depend on what else is drawn.
+
+A token's hash h gives the uniform u = (h + 0.5) / 2**32 and the exponential E = -log(1 - u).
+The token with the greatest probability / E is an exact sample: this is the Gumbel-max trick.
+"""
+
+from typing import Any
+
+_WORD, _DOUBLE_WORD = 2**32 - 1, 2**64 - 1
+
+
+def noise_key(seed: int, index: int) -> int:
+    """63 bits for the `index`th new token of a request."""
+    return _splitmix(_splitmix(seed & _DOUBLE_WORD) + index) >> 1
+
+
+def _splitmix(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) & _DOUBLE_WORD
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _DOUBLE_WORD
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _DOUBLE_WORD
+    return x ^ (x >> 31)
+
+
+def token_hash(key: int, token: Any) -> Any:
+    """32 bits for an int64 token id or a tensor of them. The CPU backend compiles this function."""
+    x = token
+    for half in (key, key >> 32):
+        x = (x ^ half) & _WORD
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
+        x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
+        x = x ^ (x >> 15)
+    return x

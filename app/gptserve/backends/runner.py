@@ -1,0 +1,92 @@
+"""The interface between the engine and a backend, and the plain data that crosses it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve_model.config import ModelConfig
+from gptserve_model.errors import GptserveError
+
+NO_TOKEN = -1  # what is picked from logits that are not finite
+
+# A change to one token's logit: it is moved toward minus infinity by `penalty` (divided if it
+# is positive, multiplied if not), and then `shift` is added.
+ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("shift", np.float32)])
+
+
+class Draw(NamedTuple):
+    """How to pick one token. Filters apply in the order top-k, top-p, min-p, and keep ties."""
+
+    sharpness: float  # 1 / temperature; 0 picks the likeliest token
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    noise_key: int
+    logprobs: int  # how many alternatives to report; -1 reports nothing
+    adjustments: NDArray[np.void] | None  # of ADJUSTMENT, each token at most once
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. The KV of all its earlier positions is in `blocks`."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token
+    blocks: Sequence[int]  # with room for these tokens too
+    draws: Sequence[Draw]  # one for each of the last len(draws) tokens
+
+
+class Pick(NamedTuple):
+    """A drawn token. Log-probabilities are the model's own, before adjustments and filters."""
+
+    token: int
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The limits that the scheduler must keep each step within."""
+
+    block_size: int
+    blocks: int
+    sequences: int  # also the most draws
+    step_tokens: int
+
+    @classmethod
+    def plan(
+        cls,
+        config: ModelConfig,
+        settings: RunnerSettings,
+        block_size: int,
+        block_bytes: int,
+        step_tokens: int,
+    ) -> "Capacity":
+        """Blocks for a full batch of full contexts, or as many as --kv-memory allows."""
+        if settings.kv_memory < block_bytes:
+            raise GptserveError(
+                f"--kv-memory is too small: one block of this model takes {block_bytes} bytes"
+            )
+        blocks = min(settings.max_batch * -(-config.context // block_size), settings.kv_memory // block_bytes)
+        return cls(block_size, blocks, settings.max_batch, max(step_tokens, 2 * settings.max_batch))
+
+
+class Runner(Protocol):
+    """Holds a model's weights and KV pool. One thread calls it."""
+
+    backend: str
+    device: str
+    dtype: DtypeName
+    capacity: Capacity
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
+        """Compute and store the chunks' KV, and answer their draws in order."""
+
+    def logits(self) -> NDArray[np.float32]:
+        """A copy of the last step's [draws, vocabulary] logits, for comparing backends."""
+
+    def close(self) -> None:
+        """Stop any threads."""

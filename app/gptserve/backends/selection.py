@@ -1,0 +1,38 @@
+"""Chooses the device, precision and backend for a model."""
+
+import torch
+
+from gptserve.backends.reference import ReferenceRunner
+from gptserve.backends.runner import Runner
+from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve_model.devices import choose_device, usable_cores
+from gptserve_model.errors import GptserveError
+from gptserve_model.model import Model
+
+
+def create_runner(model: Model, settings: RunnerSettings) -> Runner:
+    device = choose_device(settings.device)
+    dtype = choose_dtype(model, device, settings)
+    threads = settings.threads or usable_cores(torch.get_num_threads())
+    if device == "cpu" and settings.backend == "auto":
+        from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import
+
+        return CpuRunner(model, settings, dtype, threads)
+    return ReferenceRunner(model, settings, device, dtype, threads)
+
+
+def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeName:
+    usable: dict[torch.dtype, DtypeName] = {torch.float32: "float32"}
+    if device != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False):
+        usable[torch.bfloat16] = "bfloat16"
+    if device != "cpu":
+        usable[torch.float16] = "float16"
+    if settings.dtype == "auto":
+        stored = {tensor.dtype for tensor in model.weights.values()}
+        return usable.get(stored.pop(), "float32") if len(stored) == 1 else "float32"
+    if settings.dtype not in usable.values():
+        choices = " or ".join(usable.values())
+        raise GptserveError(
+            f"--dtype {settings.dtype} is not available on this {device} device; use {choices}"
+        )
+    return settings.dtype

@@ -1,0 +1,30 @@
+"""How a model is run. Each field is a flag, an environment variable and an argument of `load`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+from gptserve_model.devices import DeviceName
+
+DtypeName = Literal["float32", "bfloat16", "float16"]
+MAX_LOGPROBS = 20  # alternatives that a backend can report for one token
+
+
+class RunnerSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+    device: DeviceName = Field("auto", description="auto is CUDA if there is a GPU, and otherwise the CPU.")
+    dtype: Literal["auto", DtypeName] = Field(
+        "auto", description="auto is never less precise than the stored weights. float16 is for GPUs."
+    )
+    backend: Literal["auto", "reference"] = Field(
+        "auto", description="auto is the fastest for the device. reference is plain torch."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="CPU threads. By default, the cores that this process may use."
+    )
+    max_batch: int = Field(64, ge=1, le=4096, description="Requests that generate at the same time.")
+    kv_memory: ByteSize = Field(
+        "2GiB",  # type: ignore[assignment]
+        description="The most that the KV cache may take, such as 512MiB.",
+    )

@@ -1,0 +1,31 @@
+"""The command line. Commands import torch only when they run, so that `--help` is quick."""
+
+import logging
+import sys
+
+import typer
+
+from gptserve.cli import evaluate, generate, serve, train
+from gptserve_model.errors import GptserveError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Serve a GPT you trained yourself.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.command("serve")(serve.run)
+    app.command("generate")(generate.run)
+    app.command("train")(train.run)
+    app.command("eval")(evaluate.run)
+
+    logging.basicConfig(format="%(message)s")
+    for package in ("gptserve", "gptserve_model"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app(prog_name="gptserve")
+    except (GptserveError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,68 @@
+"""Makes a command's flags, variables and help from the pydantic models that it takes."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from gptserve_model.errors import GptserveError, first_problem
+
+Command = Callable[..., None]
+MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
+METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON"}
+
+
+def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[[Command], Command]:
+    """Replace the command's `parameter` by one flag for each field of `kind`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**values: Any) -> None:
+            given = {name: value for name in kind.model_fields if (value := values.pop(name)) is not None}
+            try:
+                values[parameter] = kind(**given)
+            except ValidationError as error:
+                field, message = first_problem(error)
+                raise GptserveError(f"{_flag(field or parameter)}: {message}") from None
+            command(**values)
+
+        kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
+        added = [_parameter(name, field, env) for name, field in kind.model_fields.items()]
+        run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in [*kept, *added]}
+        return run
+
+    return decorate
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
+    """Values stay text here: pydantic converts and checks them, as it does for the other interfaces."""
+    kind: Any = (
+        bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
+    )
+    default = f" [default: {field.default}]" if field.default else ""
+    option = typer.Option(
+        _flag(name),
+        help=f"{field.description}{default}",
+        metavar=None if kind is bool else _metavar(field.annotation),
+        envvar=f"GPTSERVE_{name.upper()}" if env else None,
+        show_envvar=False,
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _metavar(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    if type(None) in get_args(annotation):
+        return _metavar(get_args(annotation)[0])
+    return METAVARS.get(annotation.__name__, "TEXT")

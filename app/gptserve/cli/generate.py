@@ -1,0 +1,44 @@
+"""`gptserve generate`."""
+
+import json
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+import gptserve
+from gptserve.backends.settings import RunnerSettings
+from gptserve.cli.flags import MODEL_HELP, flags
+from gptserve.engine.options import GenerationOptions
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@flags("settings", RunnerSettings)
+@flags("options", GenerationOptions)
+def run(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the answer as /generate would.")] = False,
+    *,
+    options: GenerationOptions,
+    settings: RunnerSettings,
+) -> None:
+    """Stream a continuation to the terminal, with no server."""
+    with gptserve.load(model, **dict(settings)) as loaded:
+        if as_json or options.logprobs is not None:
+            print(json.dumps(loaded.generate(prompt, **dict(options)), default=vars))
+            return
+        deltas = loaded.stream(prompt, **dict(options))
+        _show(prompt)
+        for delta in deltas:
+            _show(delta.text)
+        print()
+
+
+def _show(text: str) -> None:
+    if sys.stdout.isatty():  # a model's output must not be able to drive the terminal
+        text = CONTROL_CHARACTERS.sub("\ufffd", text)
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

@@ -1,0 +1,20 @@
+"""`gptserve serve`."""
+
+from typing import Annotated
+
+import typer
+
+from gptserve.api.settings import ServerSettings
+from gptserve.cli.flags import MODEL_HELP, flags
+
+
+@flags("settings", ServerSettings, env=True)
+def run(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, envvar="GPTSERVE_MODEL")] = None,
+    *,
+    settings: ServerSettings,
+) -> None:
+    """Serve a model over HTTP. Every option is also a variable: --max-batch is GPTSERVE_MAX_BATCH."""
+    from gptserve.api.server import serve
+
+    serve(model, settings)

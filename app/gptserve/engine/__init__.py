@@ -1,0 +1,1 @@
+"""From requests to tokens: admission, scheduling, and text output. It holds no tensors."""

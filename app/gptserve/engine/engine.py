@@ -1,0 +1,155 @@
+"""The engine's thread: takes in requests, steps the batch, and delivers each token."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, Literal
+
+from gptserve.backends.runner import NO_TOKEN, Runner
+from gptserve.engine import admission
+from gptserve.engine.errors import QueueFullError, UnavailableError
+from gptserve.engine.options import GenerationOptions
+from gptserve.engine.request import Request
+from gptserve.engine.results import Completion, Delta
+from gptserve.engine.scheduler import Scheduler
+from gptserve_model.errors import GptserveError
+from gptserve_model.model import ModelInfo
+
+log = logging.getLogger(__name__)
+STALL_SECONDS = 60.0  # no healthy step takes this long
+
+Status = Literal["ok", "stalled", "stopped", "failed"]
+
+
+class Engine:
+    """The public methods may be called from any thread."""
+
+    def __init__(self, model: ModelInfo, runner: Runner, max_queue: int | None = None) -> None:
+        self.model, self.runner = model, runner
+        self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
+        self.on_failure: Callable[[], None] = lambda: None
+        self._max_queue = max_queue
+        self._inbox: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
+        self._lock = threading.Lock()  # over the next two
+        self._unfinished: set[Request] = set()
+        self._ended: Literal["stopped", "failed"] | None = None
+        self._step_started: float | None = None
+        self._thread = threading.Thread(target=self._run, name="gptserve-engine", daemon=True)
+        self._thread.start()
+
+    def prepare(self, prompt: Any, options: GenerationOptions) -> Request:
+        """A checked request, not yet started. Takes time in proportion to the prompt."""
+        return admission.prepare(self.model, self.runner.capacity, prompt, options)
+
+    def submit(self, request: Request) -> None:
+        """Start a request. Its output arrives in its mailbox."""
+        with self._lock:
+            if self._ended:
+                raise self._ending()
+            if answer := request.empty_answer():
+                request.mailbox.put(answer)
+                return
+            beyond_batch = len(self._unfinished) - self.runner.capacity.sequences
+            if self._max_queue is not None and beyond_batch >= self._max_queue:
+                raise QueueFullError(
+                    f"the batch is full and {self._max_queue} requests are waiting; try again"
+                )
+            self._unfinished.add(request)
+            self._inbox.put((self.scheduler.waiting.append, request))
+
+    def follow(self, request: Request, streaming: bool) -> Iterator[Delta]:
+        """Block for a submitted request's deltas. Unless `streaming`, the only one is the whole answer."""
+        arrived = threading.Event()
+        request.mailbox.listen(arrived.set, streaming)
+        try:
+            while not isinstance(delta := request.mailbox.take(), Completion):
+                if delta:
+                    yield delta
+                arrived.wait()
+                arrived.clear()
+            yield delta
+        finally:
+            self.cancel(request)
+
+    def cancel(self, request: Request) -> None:
+        """Stop work on a request by the next step. Harmless if it has ended or never began."""
+        if request in self._unfinished:
+            self._inbox.put((self._retire, request))
+
+    def stop(self) -> None:
+        """Fail the unfinished requests after the current step, and end the threads."""
+        self._inbox.put(None)
+
+    def close(self) -> None:
+        """`stop`, and wait for it."""
+        self.stop()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(STALL_SECONDS)
+
+    @property
+    def status(self) -> Status:
+        started = self._step_started
+        stalled = started is not None and time.monotonic() - started > STALL_SECONDS
+        return self._ended or ("stalled" if stalled else "ok")
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self._unfinished) - len(self.scheduler.running))
+
+    def _run(self) -> None:
+        ended: Literal["stopped", "failed"] = "stopped"
+        try:
+            while self._read_inbox():
+                self._step_started = time.monotonic()
+                self._step()
+                self._step_started = None
+        except Exception:
+            log.exception("The engine failed.")
+            ended = "failed"
+        with self._lock:
+            self._ended = ended
+            unfinished, self._unfinished = self._unfinished, set()
+        for request in unfinished:
+            request.mailbox.put(self._ending())
+        self.runner.close()
+        if ended == "failed":
+            self.on_failure()
+
+    def _read_inbox(self) -> bool:
+        """Apply arrivals and cancellations, sleeping while there is no work. False means stop."""
+        while True:
+            try:
+                message = self._inbox.get(block=not (self.scheduler.running or self.scheduler.waiting))
+            except Empty:
+                return True
+            if message is None:
+                return False
+            action, request = message
+            action(request)
+
+    def _step(self) -> None:
+        plan = self.scheduler.schedule()
+        picks = self.runner.step([request.next_chunk(count) for request, count in plan])
+        drawing = [request for request, _ in plan if request.gap == 0]
+        for request, pick in zip(drawing, picks, strict=True):
+            output = (
+                UnavailableError(f"the model's logits are not finite in {self.runner.dtype}")
+                if pick.token == NO_TOKEN
+                else request.accept(pick)
+            )
+            if isinstance(output, Completion | GptserveError):
+                self._retire(request)  # first, so that whoever sees the end finds nothing left behind
+            request.mailbox.put(output)
+
+    def _retire(self, request: Request) -> None:
+        if request in self._unfinished:
+            self.scheduler.remove(request)
+            with self._lock:
+                self._unfinished.remove(request)
+
+    def _ending(self) -> UnavailableError:
+        return UnavailableError(
+            "the engine has failed" if self._ended == "failed" else "the engine is shutting down"
+        )

@@ -1,0 +1,80 @@
+"""The options of one generation, declared once for HTTP, Python and the command line."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from gptserve.backends.settings import MAX_LOGPROBS
+from gptserve_model.config import OnContextFull
+
+MAX_NEW_TOKENS = 2**17
+
+
+class GenerationOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: int = Field(
+        128,
+        ge=0,
+        le=MAX_NEW_TOKENS,
+        validation_alias=AliasChoices("max_new_tokens", "max_tokens"),
+        description="The most tokens to generate.",
+    )
+    temperature: float = Field(1.0, ge=0, description="Higher is more random. 0 picks the likeliest token.")
+    top_k: int = Field(0, ge=0, description="Keep the k likeliest tokens. 0 is off.")
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="Keep the fewest tokens that hold this much probability."
+    )
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="Keep tokens at least this likely, relative to the best."
+    )
+    repetition_penalty: float = Field(
+        1.0, ge=0.01, le=100, description="Over 1 discourages tokens that are in the prompt or the answer."
+    )
+    presence_penalty: float = Field(
+        0.0, ge=-2, le=2, description="Subtracted from the logit of each token that is in the answer."
+    )
+    frequency_penalty: float = Field(
+        0.0, ge=-2, le=2, description="Subtracted once for each time that a token is in the answer."
+    )
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, description='Added to logits, by token id: {"13": -100}.'
+    )
+    seed: int | None = Field(
+        None, ge=-(2**63), lt=2**63, description="The same seed gives the same answer. Random by default."
+    )
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
+        [], max_length=256, description="End before the first of these strings."
+    )
+    ignore_eos: bool = Field(False, description="Go on after an end-of-text token.")
+    logprobs: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="Report each token's log-probability and this many alternatives.",
+    )
+    on_context_full: OnContextFull | None = Field(
+        None, description="Slide the window or stop, when the context is full. By default, as the model says."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {name: value for name, value in values.items() if value is not None}
+        return values
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_stop_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bias_as_text(cls, value: Any) -> Any:
+        """A flag and a query string can only hold the mapping as JSON text."""
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise ValueError('must be a JSON object, such as {"13": -100}') from None

@@ -1,0 +1,45 @@
+"""What a generation returns. These are also the JSON of `/generate`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Alternative:
+    id: int
+    token: str
+    logprob: float
+
+
+@dataclass(frozen=True)
+class TokenLogprob(Alternative):
+    top: list[Alternative]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    cropped_tokens: int
+
+
+@dataclass
+class Delta:
+    """What is new since the last delta."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+
+
+@dataclass
+class Completion(Delta):
+    """A whole answer, or the last delta of a stream."""
+
+    model: str
+    finish_reason: FinishReason
+    seed: int
+    usage: Usage
