@@ -6,7 +6,7 @@ The token with the greatest probability / E is an exact sample: this is the Gumb
 
 from typing import Any
 
-_WORD, _DOUBLE_WORD = 2**32 - 1, 2**64 - 1
+_DOUBLE_WORD = 2**64 - 1
 
 
 def noise_key(seed: int, index: int) -> int:
@@ -21,12 +21,12 @@ def _splitmix(x: int) -> int:
     return x ^ (x >> 31)
 
 
-def token_hash(key: int, token: Any) -> Any:
-    """32 bits for an int64 token id or a tensor of them. The CPU backend compiles this function."""
+def token_hash(key: Any, token: Any) -> Any:
+    """32 bits for an int64 token id, or for many. Numba and Triton compile this very function."""
     x = token
-    for half in (key, key >> 32):
-        x = (x ^ half) & _WORD
-        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
-        x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
+    for shift in range(0, 64, 32):
+        x = (x ^ (key >> shift)) & 0xFFFFFFFF
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+        x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
         x = x ^ (x >> 15)
     return x

@@ -112,7 +112,7 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
 @kernel
 def _cached(state: Record, op: Record, span: Record, head: int, index: int) -> Pointer:
     """One KV head's panels in the `index`th block of the span's sequence."""
-    block = ints(state.block_table)[span.blocks + index]
+    block = ints(state.lists)[span.blocks + index]
     return floats(state.pool) + (
         block * state.block_stride + (op.layer * state.kv_heads + head) * state.head_stride
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from gptserve.backends.cpu.language import record_reader
 from gptserve.backends.runner import ADJUSTMENT
-from gptserve.backends.settings import MAX_LOGPROBS
+from gptserve.backends.tables import COUNTS, DRAW, PICK, SPAN
 
 
 class Kind(IntEnum):
@@ -46,30 +46,9 @@ OP = _record(
     " narrow",  # the target is bfloat16
 )
 
-# Rows of one sequence whose positions lie in one KV block.
-SPAN = _record(
-    "row rows position"
-    " blocks"  # where the sequence's entries start in the block table
-    " wanted"  # how many of its last rows have a draw
-    " last"  # no later span of this step reads its KV
-)
-
-DRAW = _record("row top_k noise_key logprobs adjustments adjustment_count", "sharpness top_p min_p")
-
-PICK = np.dtype(
-    [
-        ("token", np.int32),
-        ("logprob", np.float32),
-        ("top_count", np.int32),
-        ("top_tokens", np.int32, MAX_LOGPROBS),
-        ("top_logprobs", np.float32, MAX_LOGPROBS),
-    ]
-)
-
-# What does not change between steps, and the sizes of the current one.
 STATE = _record(
-    "rows chunk_count span_count draw_count threads"  # of this step
-    " tokens positions spans block_table draws picks"  # its inputs and outputs
+    "threads"  # that work on this step
+    " counts tokens positions spans draws lists picks"  # the step's tables
     " ops op_count counters scratch scratch_stride zeros"
     " heads kv_heads head_size activation rotary"
     " pool block_stride"  # the pool is [block, layer, KV head], each a key panel and value panels
@@ -81,6 +60,7 @@ STATE = _record(
     " narrow",  # and so are matmul inputs
 )
 
+counts_at = record_reader(COUNTS)
 op_at = record_reader(OP)
 span_at = record_reader(SPAN)
 draw_at = record_reader(DRAW)

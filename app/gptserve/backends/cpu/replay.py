@@ -22,7 +22,7 @@ from gptserve.backends.cpu.language import (
     kernel,
 )
 from gptserve.backends.cpu.linear import BAND_ROWS, panel_count, run_linear
-from gptserve.backends.cpu.records import Kind, op_at, span_at, state_at
+from gptserve.backends.cpu.records import Kind, counts_at, op_at, span_at, state_at
 from gptserve.backends.cpu.rowwise import run_row
 from gptserve.backends.cpu.sampler import run_sampler
 
@@ -98,20 +98,26 @@ def _publish(state: Record, index: int, tasks: int, threads: int) -> None:
 
 
 @kernel
+def _rows(state: Record, op: Record) -> int:
+    counts = counts_at(state.counts, 0)
+    return int(counts.draws if op.picked else counts.rows)
+
+
+@kernel
 def _task_count(state: Record, op: Record) -> int:
-    rows: int = state.draw_count if op.picked else state.rows
+    counts, rows = counts_at(state.counts, 0), _rows(state, op)
     if op.kind <= Kind.NORM:
         return ceil_div(rows, ROWS_IN_A_TASK)
     if op.kind <= Kind.LINEAR_ACTIVATE:
         return ceil_div(rows, BAND_ROWS) * panel_count(state, op)
-    if op.kind == Kind.STORE_KV and state.span_count == state.chunk_count:
+    if op.kind == Kind.STORE_KV and counts.spans == counts.chunks:
         return 0
-    return rows if op.kind == Kind.SAMPLE else state.span_count * state.kv_heads
+    return rows if op.kind == Kind.SAMPLE else counts.spans * state.kv_heads
 
 
 @kernel
 def _run_task(state: Record, op: Record, task: int, thread: int) -> None:
-    rows = state.draw_count if op.picked else state.rows
+    rows = _rows(state, op)
     scratch = floats(state.scratch) + thread * state.scratch_stride
     if op.kind <= Kind.NORM:
         for row in range(task * ROWS_IN_A_TASK, min(rows, (task + 1) * ROWS_IN_A_TASK)):

@@ -12,11 +12,12 @@ from gptserve.backends.cpu import attention, sampler
 from gptserve.backends.cpu.compilation import compiled_replay
 from gptserve.backends.cpu.memory import Arena, address, depth_of, round_up
 from gptserve.backends.cpu.recorder import Recorder
-from gptserve.backends.cpu.records import DRAW, PICK, SPAN, STATE, Activation
+from gptserve.backends.cpu.records import STATE, Activation
 from gptserve.backends.cpu.replay import RANGES, SLOT
 from gptserve.backends.cpu.target import BFLOAT16_DOT, PANEL
 from gptserve.backends.runner import Capacity, Chunk, Pick
 from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve.backends.tables import PICK, Layout, StepTables
 from gptserve_model.model import Model
 from gptserve_model.transformer import forward
 
@@ -50,11 +51,8 @@ class CpuRunner:
         self._logits = forward(config, recorder)
         ops, op_count = recorder.finish(self._logits)
 
-        self._tokens = arena.zeros(capacity.step_tokens, np.int32)
-        self._positions = arena.zeros(capacity.step_tokens, np.int32)
-        self._spans = arena.zeros(capacity.step_tokens, SPAN)
-        self._block_table = arena.zeros(capacity.sequences * -(-config.context // PANEL), np.int32)
-        self._draws = arena.zeros(capacity.sequences, DRAW)
+        layout = Layout.plan(config, capacity, capacity.step_tokens, span_rows=PANEL)
+        self._tables = StepTables(layout, arena.zeros(layout.words, np.int32))
         self._picks = arena.zeros(capacity.sequences, PICK)
         head_room, score_stride = (value_panels + 1) * PANEL, round_up(config.context, 32) + 16
         scratch = max(
@@ -63,11 +61,7 @@ class CpuRunner:
         scratch = round_up(scratch, SLOT)
         state = arena.zeros(1, STATE)
         fixed = {
-            "tokens": address(self._tokens),
-            "positions": address(self._positions),
-            "spans": address(self._spans),
-            "block_table": address(self._block_table),
-            "draws": address(self._draws),
+            **{name: address(view) for name, view in self._tables.views.items() if name != "row_blocks"},
             "picks": address(self._picks),
             "ops": ops,
             "op_count": op_count,
@@ -99,7 +93,7 @@ class CpuRunner:
         for name, value in (fixed | {"pool": address(self.pool)}).items():
             state[name] = value
         self._address = address(state)
-        self._sizes = state[["rows", "chunk_count", "span_count", "draw_count", "threads"]]
+        self._step_threads = state["threads"]
 
         self._closed = False
         self._alarms = [threading.Event() for _ in range(threads - 1)]
@@ -111,44 +105,19 @@ class CpuRunner:
             helper.start()
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        table: list[int] = []
-        spans, draws = [], []
-        for chunk_tokens, position, blocks, chunk_draws in chunks:
-            row, end = len(tokens), position + len(chunk_tokens)
-            tokens += chunk_tokens
-            positions += range(position, end)
-            while position < end:
-                stop = min(end, position - position % PANEL + PANEL)
-                wanted = min(stop - position, max(0, len(chunk_draws) - (end - stop)))
-                spans.append((row, stop - position, position, len(table), wanted, stop == end))
-                row, position = row + stop - position, stop
-            table += blocks
-            for row, draw in enumerate(chunk_draws, len(tokens) - len(chunk_draws)):
-                sharpness, top_k, top_p, min_p, key, logprobs, changes = draw
-                where = (0, 0) if changes is None else (address(changes), len(changes))
-                draws.append((row, top_k, key, logprobs, *where, sharpness, top_p, min_p))
-
-        # These assignments raise if the step is over capacity, before a kernel can overrun a buffer.
-        self._tokens[: len(tokens)] = tokens
-        self._positions[: len(tokens)] = positions
-        self._block_table[: len(table)] = table
-        self._spans[: len(spans)] = spans
-        self._draws[: len(draws)] = draws
-        alarms = self._alarms[: len(tokens) * self._parameters // HELPER_WORK]
-        self._sizes[0] = (len(tokens), len(chunks), len(spans), len(draws), 1 + len(alarms))
+        self._tables.fill(chunks)
+        work = sum(len(chunk.tokens) for chunk in chunks) * self._parameters
+        alarms = self._alarms[: work // HELPER_WORK]
+        self._step_threads[0] = 1 + len(alarms)
         for alarm in alarms:
             if not alarm.is_set():
                 alarm.set()
         self._replay(self._address, 0)
-
-        picked = self._picks["token"][: len(draws)].tolist()
-        return [Pick(token) if draws[row][3] < 0 else self._scored(row) for row, token in enumerate(picked)]
+        return self._tables.read(self._picks)
 
     def logits(self) -> NDArray[np.float32]:
         start = ctypes.cast(self._logits.address, ctypes.POINTER(ctypes.c_float))
-        rows = np.ctypeslib.as_array(start, (int(self._sizes["draw_count"][0]), self._logits.stride))
+        rows = np.ctypeslib.as_array(start, (self._tables.draw_count, self._logits.stride))
         return rows[:, : self._logits.size].copy()
 
     def close(self) -> None:
@@ -156,12 +125,6 @@ class CpuRunner:
         for alarm, helper in zip(self._alarms, self._helpers, strict=True):
             alarm.set()
             helper.join()
-
-    def _scored(self, row: int) -> Pick:
-        token, logprob, count, tokens, logprobs = self._picks[row].item()
-        return Pick(
-            token, logprob, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True))
-        )
 
     def _help(self, thread: int) -> None:
         alarm = self._alarms[thread - 1]

@@ -45,7 +45,7 @@ def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
         logits = scratch
         copy(raw, logits, size, False)
         for index in range(draw.adjustment_count):
-            change = adjustment_at(draw.adjustments, index)
+            change = adjustment_at(state.lists + 4 * draw.adjustments, index)
             old = logits[change.token]
             logits[change.token] = (old / change.penalty if old > 0 else old * change.penalty) + change.shift
 

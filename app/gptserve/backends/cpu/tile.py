@@ -62,6 +62,8 @@ def _tiles(
                 _prefetch(builder, at(ahead, loop.index, ahead_step, line))
             weights = {c: read(builder, at(panel, loop.index, I64(PANEL), c), WORD_LANES) for c in COLUMNS}
             _accumulate(builder, sums, x_rows, loop.index, weights, is_paired)
+            body = builder.block
+        _forbid_unrolling(builder.module, body.terminator)
         for (row, column), total in sums.items():
             write(builder, at(out, I64(row), out_stride, column), builder.load(total))
 
@@ -113,6 +115,14 @@ class _BfloatType(ir.HalfType):  # type: ignore[misc]
 def _dot_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
     pairs = [builder.bitcast(value, ir.VectorType(_BfloatType(), 2 * LANES)) for value in (a, b)]
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *pairs)
+
+
+def _forbid_unrolling(module: ir.Module, back_edge: Value) -> None:
+    """Unrolled, some row counts spill their sums and run at half speed."""
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)  # LLVM knows a loop by a node that refers to itself
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 def _prefetch(builder: Builder, pointer: Value) -> None:

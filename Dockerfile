@@ -1,0 +1,31 @@
+# Any image with Python 3.11 or newer and its venv module will do as the base.
+ARG BASE=python:3.12-slim-bookworm
+
+FROM ${BASE} AS build
+# Where torch comes from. The default package for Linux is a CUDA build of several GB.
+ARG TORCH_SOURCE="--torch-backend=cpu"
+ENV VIRTUAL_ENV=/opt/gptserve UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PATH=/opt/uv/bin:$PATH
+WORKDIR /source
+COPY pyproject.toml constraints.txt ./
+RUN python3 -m venv /opt/uv \
+    && pip install --no-cache-dir --constraint constraints.txt uv \
+    && python3 -m venv --without-pip $VIRTUAL_ENV \
+    && uv pip install $TORCH_SOURCE --constraints constraints.txt --requirements pyproject.toml \
+    && cd $VIRTUAL_ENV/lib/python*/site-packages \
+    && rm -rf torch/include torch/test
+COPY . .
+RUN uv pip install --no-deps .
+
+FROM ${BASE}
+RUN useradd --create-home --uid 1000 gptserve \
+    && install --directory --owner gptserve /cache/gptserve /cache/huggingface /data/checkpoints
+COPY --from=build /opt/gptserve /opt/gptserve
+ENV PATH=/opt/gptserve/bin:$PATH XDG_CACHE_HOME=/cache GPTSERVE_HOST=0.0.0.0 GPTSERVE_PORT=8000
+USER gptserve
+WORKDIR /data
+EXPOSE 8000
+# The first start compiles kernels, and may download a model.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['GPTSERVE_PORT'])); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["gptserve"]
+CMD ["serve"]

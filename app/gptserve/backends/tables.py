@@ -1,0 +1,145 @@
+"""A step's chunks as flat tables in one block of memory, and its picks read back. Kernels use these."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve.backends.runner import ADJUSTMENT, Capacity, Chunk, Pick
+from gptserve.backends.settings import MAX_LOGPROBS
+from gptserve_model.config import ModelConfig
+
+WORD = np.dtype(np.int32)
+COUNTS = np.dtype([("rows", WORD), ("chunks", WORD), ("spans", WORD), ("draws", WORD)])
+
+# Consecutive rows of one sequence, whose positions do not cross a multiple of `span_rows`.
+SPAN = np.dtype(
+    [
+        ("row", WORD),
+        ("rows", WORD),
+        ("position", WORD),
+        ("blocks", WORD),  # where the sequence's blocks are listed in `lists`
+        ("wanted", WORD),  # how many of its last rows have a draw
+        ("last", WORD),  # 1 if no later span of this step reads its KV
+    ]
+)
+DRAW = np.dtype(
+    [
+        ("noise_key", np.int64),
+        ("row", WORD),
+        ("top_k", WORD),
+        ("logprobs", WORD),
+        ("adjustments", WORD),  # where they are listed in `lists`
+        ("adjustment_count", WORD),
+        ("sharpness", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+    ]
+)
+PICK = np.dtype(
+    [
+        ("token", WORD),
+        ("logprob", np.float32),
+        ("top_count", WORD),
+        ("top_tokens", WORD, MAX_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_LOGPROBS),
+    ]
+)
+
+
+def words_in(dtype: np.dtype[Any]) -> int:
+    return dtype.itemsize // WORD.itemsize
+
+
+class Layout(NamedTuple):
+    """Where each table lies, in words, for steps of up to `rows` tokens."""
+
+    rows: int
+    span_rows: int
+    max_spans: int
+    max_draws: int
+    sections: dict[str, slice]
+    words: int
+
+    @classmethod
+    def plan(cls, config: ModelConfig, capacity: Capacity, rows: int, span_rows: int) -> "Layout":
+        sequences = min(rows, capacity.sequences)
+        spans = min(rows, 2 * sequences + rows // span_rows)
+        listed = -(-config.context // capacity.block_size) + config.vocab_size * words_in(ADJUSTMENT)
+        sizes = {
+            "counts": words_in(COUNTS),
+            "tokens": rows,
+            "positions": rows,
+            "row_blocks": rows,  # the `blocks` of each row's span
+            "spans": spans * words_in(SPAN),
+            "draws": sequences * words_in(DRAW),
+            "lists": sequences * listed,  # last, because little of it is ever used
+        }
+        sections, start = {}, 0
+        for name, size in sizes.items():
+            sections[name] = slice(start, start + size)
+            start += -(-size // 4) * 4  # 16-byte aligned
+        return cls(rows, span_rows, spans, sequences, sections, start)
+
+
+class StepTables:
+    def __init__(self, layout: Layout, memory: NDArray[np.int32]) -> None:
+        self.layout = layout
+        kinds = {"counts": COUNTS, "spans": SPAN, "draws": DRAW}
+        self.views = {
+            name: memory[where].view(kinds.get(name, WORD)) for name, where in layout.sections.items()
+        }
+        self._scored: list[bool] = []
+
+    @property
+    def draw_count(self) -> int:
+        return len(self._scored)
+
+    def fill(self, chunks: Sequence[Chunk]) -> int:
+        """Returns how many words of the memory are in use. Raises if the step is over capacity."""
+        views, span_rows = self.views, self.layout.span_rows
+        tokens: list[int] = []
+        positions: list[int] = []
+        row_blocks: list[int] = []
+        blocks: list[int] = []
+        spans, draws = [], []
+        listed = sum(len(chunk.blocks) for chunk in chunks)  # adjustments follow the blocks
+        for chunk_tokens, position, chunk_blocks, chunk_draws in chunks:
+            row, end = len(tokens), position + len(chunk_tokens)
+            tokens += chunk_tokens
+            positions += range(position, end)
+            row_blocks += [len(blocks)] * len(chunk_tokens)
+            while position < end:
+                stop = min(end, position - position % span_rows + span_rows)
+                wanted = min(stop - position, max(0, len(chunk_draws) - (end - stop)))
+                spans.append((row, stop - position, position, len(blocks), wanted, stop == end))
+                row, position = row + stop - position, stop
+            blocks += chunk_blocks
+            for row, draw in enumerate(chunk_draws, len(tokens) - len(chunk_draws)):
+                sharpness, top_k, top_p, min_p, key, logprobs, changes = draw
+                count = 0 if changes is None else len(changes)
+                draws.append((key, row, top_k, logprobs, listed, count, sharpness, top_p, min_p))
+                if changes is not None:
+                    start, listed = listed, listed + count * words_in(ADJUSTMENT)
+                    views["lists"][start:listed] = changes.view(WORD)
+
+        views["counts"][0] = (len(tokens), len(chunks), len(spans), len(draws))
+        views["tokens"][: len(tokens)] = tokens
+        views["positions"][: len(tokens)] = positions
+        views["row_blocks"][: len(tokens)] = row_blocks
+        views["spans"][: len(spans)] = spans
+        views["draws"][: len(draws)] = draws
+        views["lists"][: len(blocks)] = blocks
+        self._scored = [draw.logprobs >= 0 for chunk in chunks for draw in chunk.draws]
+        return int(self.layout.sections["lists"].start) + listed
+
+    def read(self, picks: NDArray[np.void]) -> list[Pick]:
+        """The answers to the draws that were last filled in, from a table of PICK."""
+        tokens = picks["token"][: self.draw_count].tolist()
+        return [_scored(picks[row]) if self._scored[row] else Pick(token) for row, token in enumerate(tokens)]
+
+
+def _scored(pick: np.void) -> Pick:
+    token, logprob, count, tokens, logprobs = pick.item()
+    return Pick(token, logprob, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)))

@@ -1,0 +1,100 @@
+"""Compare servers that are already running on this machine, under the standard load.
+
+    python benchmarks/compare.py --text input.txt gptserve=8000 llama-server=8080
+
+Each client streams /v1/completions in a loop: 200 characters in (about 60 tokens), 128 tokens out,
+temperature 0.8, top-k 40. Every prompt is a different passage, so a prefix cache does not help.
+The servers take turns on the same prompts, because a machine's speed drifts.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens_per_second: float
+    first_token_ms: float
+
+
+async def complete(port: int, prompt: str, tokens: int) -> tuple[float, int]:
+    """Seconds to the first event, and the tokens that the server says it generated.
+
+    Plain sockets, since the client shares its cores with the server.
+    """
+    sampling = {"temperature": 0.8, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps({"model": "default", "prompt": prompt, "max_tokens": tokens} | sampling | streaming)
+    head = ["POST /v1/completions HTTP/1.1", "Host: 127.0.0.1", "Connection: close"]
+    head += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
+    sent = time.perf_counter()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        writer.write("\r\n".join([*head, "", body]).encode())
+        if b" 200 " not in (status := await reader.readline()):
+            raise SystemExit(f"port {port} answered {status.decode().strip()}")
+        await reader.readuntil(b"data:")
+        waited = time.perf_counter() - sent
+        usage = next(line for line in (await reader.read()).splitlines()[::-1] if b'"usage"' in line)
+    finally:
+        writer.close()
+    return waited, json.loads(usage.removeprefix(b"data:"))["usage"]["completion_tokens"]
+
+
+async def load(port: int, prompts: list[str], clients: int, tokens: int) -> Run:
+    pending = iter(prompts)
+
+    async def client() -> list[tuple[float, int]]:
+        return [await complete(port, prompt, tokens) for prompt in pending]
+
+    started = time.perf_counter()
+    async with asyncio.timeout(TIMEOUT_SECONDS):
+        results = [one for many in await asyncio.gather(*(client() for _ in range(clients))) for one in many]
+    rate = sum(count for _, count in results) / (time.perf_counter() - started)
+    return Run(rate, 1000 * statistics.median(waited for waited, _ in results))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "servers", nargs="+", metavar="NAME=PORT", help="ratios are the first over each other"
+    )
+    parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file to take prompts from")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--turns", type=int, default=3, help="the table has the median turn")
+    parser.add_argument("--prompt-chars", type=int, default=200)
+    parser.add_argument("--tokens", type=int, default=128)
+    args = parser.parse_args()
+    ports = {name: int(port) for name, _, port in (server.rpartition("=") for server in args.servers)}
+    text, rng = args.text.read_text(encoding="utf-8-sig"), random.Random(0)
+
+    def take_turns(clients: int, requests: int) -> dict[str, Run]:
+        starts = rng.sample(range(len(text) - args.prompt_chars), requests)
+        prompts = [text[start : start + args.prompt_chars] for start in starts]
+        return {name: asyncio.run(load(port, prompts, clients, args.tokens)) for name, port in ports.items()}
+
+    take_turns(2, 2)  # warm up
+    print("| Clients | Server | Tokens/s | Range | First token, ms | Ratio |\n|---|---|---|---|---|---|")
+    for clients in args.clients:
+        turns = [take_turns(clients, max(4, 2 * clients)) for _ in range(args.turns)]
+        rates = {name: [turn[name].tokens_per_second for turn in turns] for name in ports}
+        first, *_ = medians = [statistics.median(rates[name]) for name in ports]
+        for name, median in zip(ports, medians, strict=True):
+            wait = statistics.median(turn[name].first_token_ms for turn in turns)
+            spread = f"{min(rates[name]):.0f}-{max(rates[name]):.0f}"
+            print(
+                f"| {clients} | {name} | {median:.0f} | {spread} | {wait:.0f} | {first / median:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

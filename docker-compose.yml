@@ -1,0 +1,24 @@
+# Variables come from your shell, or from a .env file beside this one.
+services:
+  gptserve:
+    build: .
+    ports:
+      - "127.0.0.1:${GPTSERVE_PORT:-8000}:8000"
+    environment:
+      - GPTSERVE_MODEL # checkpoints/mine.safetensors, or a hub name; unset, the bundled model
+      - GPTSERVE_DTYPE
+      - GPTSERVE_THREADS
+      - GPTSERVE_MAX_BATCH
+      - GPTSERVE_MAX_QUEUE
+      - GPTSERVE_KV_MEMORY
+      - HF_TOKEN
+    volumes:
+      - ./checkpoints:/data/checkpoints:ro
+      - kernels:/cache/gptserve
+      - hub:/cache/huggingface
+    init: true # so that a signal also ends a server that is still loading
+    stop_grace_period: 30s # longer than the server's 20 s drain
+
+volumes:
+  kernels:
+  hub:

@@ -1,0 +1,104 @@
+"""Ways to run a model in tests: a bare runner, an engine, a server on a thread, and a process."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import httpx
+import numpy as np
+
+from gptserve.api.server import Server, bind
+from gptserve.backends.runner import Chunk, Draw
+from gptserve.backends.selection import create_runner
+from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.engine import Engine
+from gptserve.engine.options import GenerationOptions
+
+BACKENDS = {
+    "reference": {"device": "cpu", "backend": "reference"},
+    "cpu": {"device": "cpu"},
+}
+GREEDY = Draw(0.0, 0, 1.0, 0.0, 0, -1, None)
+GPTSERVE = [sys.executable, "-m", "gptserve"]
+
+
+def open_runner(model, backend="cpu", **settings):
+    return closing(create_runner(model, RunnerSettings(**BACKENDS[backend] | settings)))
+
+
+def all_logits(runner, tokens, chunk=32):
+    """The logits after each token, computed `chunk` tokens at a time in blocks that are out of order."""
+    blocks = list(range(-(-len(tokens) // runner.capacity.block_size)))[::-1]
+    parts = []
+    for at in range(0, len(tokens), chunk):
+        part = tokens[at : at + chunk]
+        runner.step([Chunk(part, at, blocks, [GREEDY] * len(part))])
+        parts.append(runner.logits())
+    return np.concatenate(parts)
+
+
+@contextmanager
+def open_engine(model, backend="cpu", max_queue=None, limits=None, **settings):
+    """`limits` lowers fields of the runner's capacity."""
+    with open_runner(model, backend, **settings) as runner:
+        runner.capacity = replace(runner.capacity, **limits or {})
+        with closing(Engine(model.info, runner, max_queue)) as engine:
+            yield engine
+
+
+def answers(engine, jobs):
+    """Run (prompt, options) pairs together."""
+    requests = [engine.prepare(prompt, GenerationOptions(**options)) for prompt, options in jobs]
+    for request in requests:
+        engine.submit(request)
+    return [next(engine.follow(request, streaming=False)) for request in requests]
+
+
+def answer(engine, prompt, **options):
+    return answers(engine, [(prompt, options)])[0]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(model, **settings):
+    """An HTTP client of a real server. Its `engine` attribute is the server's."""
+    with open_engine(model, **settings) as engine, bind("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(engine, drain_seconds=0)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with httpx.Client(base_url=url, timeout=30, trust_env=False) as client:
+                client.engine = engine
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def server_process(*arguments, command=GPTSERVE, **popen):
+    """A `gptserve serve` process on a free port, and a client of it."""
+    command = [*command, "serve", "--port", "0", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"Ready at (\S+)", log)):
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            with httpx.Client(base_url=ready[1], timeout=60, trust_env=False) as client:
+                yield process, client
+        finally:
+            process.kill()

@@ -1,0 +1,84 @@
+"""A seeded request's tokens and log-probabilities depend on that request alone, to the bit."""
+
+import random
+
+import pytest
+
+from tests.models import BIASES, LLAMA, random_model
+from tests.running import answer, answers, open_engine
+
+# Wide enough that steps of one token use every thread.
+MODELS = {
+    "llama": {**LLAMA, "width": 256, "kv_heads": 2, "head_size": 40, "mlp_width": 512, "vocab_size": 5000},
+    "gpt2": {**BIASES, "width": 200, "heads": 5, "head_size": 21, "mlp_width": 801, "vocab_size": 4001},
+}
+
+
+def make_jobs():
+    rng = random.Random(0)
+    styles = [
+        {},
+        {"temperature": 0},
+        {"top_k": 40, "temperature": 0.8},
+        {"top_p": 0.9, "repetition_penalty": 1.3},
+        {"min_p": 0.05, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    ]
+    lengths = [rng.choice([1, 2, 31, 32, 33, 64, 90, 130]) for _ in range(32)]  # the longest slide
+    return [
+        (
+            [rng.randrange(4000) for _ in range(length)],
+            {"seed": seed, "logprobs": 3, "max_new_tokens": 20} | style,
+        )
+        for seed, (length, style) in enumerate(zip(lengths, styles * 7, strict=False))
+    ]
+
+
+JOBS = make_jobs()
+
+
+@pytest.fixture(
+    scope="module", params=[(m, d) for m in MODELS for d in ("float32", "bfloat16")], ids="-".join
+)
+def case(request):
+    name, dtype = request.param
+    model = random_model(**MODELS[name])
+    with open_engine(model, dtype=dtype, threads=1) as engine:
+        return model, dtype, [answer(engine, prompt, **options) for prompt, options in JOBS]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_among_31_others(case, threads):
+    model, dtype, alone = case
+    with open_engine(model, dtype=dtype, threads=threads) as engine:
+        assert answers(engine, JOBS) == alone
+
+
+def test_alone_on_two_threads(case):
+    model, dtype, alone = case
+    with open_engine(model, dtype=dtype, threads=2) as engine:
+        assert [answer(engine, prompt, **options) for prompt, options in JOBS[:8]] == alone[:8]
+
+
+@pytest.mark.parametrize("step_tokens", [7, 50])
+def test_chunked(case, step_tokens):
+    model, dtype, alone = case
+    with open_engine(model, dtype=dtype, limits={"step_tokens": step_tokens, "sequences": 4}) as engine:
+        assert answers(engine, JOBS[:12]) == alone[:12]
+
+
+def test_preempted(case):
+    model, dtype, alone = case
+    with open_engine(model, dtype=dtype, max_batch=1) as one:
+        room_for_two = 2 * one.runner.capacity.blocks
+    with open_engine(model, dtype=dtype, limits={"blocks": room_for_two}) as engine:
+        assert answers(engine, JOBS) == alone
+        assert engine.scheduler.preemptions > 0
+        assert engine.scheduler.blocks_used == 0
+
+
+def test_a_returned_seed_gives_the_answer_again():
+    with open_engine(random_model()) as engine:
+        first, second = answer(engine, [1]), answer(engine, [1])
+        assert first.token_ids != second.token_ids
+        assert first.seed < 2**53
+        assert answer(engine, [1], seed=first.seed) == first

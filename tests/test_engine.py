@@ -1,0 +1,113 @@
+"""Contexts, limits and lifetimes of requests."""
+
+import threading
+
+import pytest
+import torch
+
+from gptserve.engine import engine as engine_module
+from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+from gptserve.engine.options import GenerationOptions
+from gptserve_model.errors import GptserveError
+from gptserve_model.torch_ops import logits
+from tests.models import LLAMA, random_model
+from tests.running import answer, open_engine, open_runner, wait_until
+
+CONTEXT = 40
+MODEL = random_model(**LLAMA | {"tied": False}, context=CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with open_engine(MODEL) as engine:
+        yield engine
+
+
+def endless(engine):
+    request = engine.prepare([1], GenerationOptions(max_new_tokens=100_000))
+    engine.submit(request)
+    return request
+
+
+@pytest.mark.parametrize("length", [3, CONTEXT - 1, CONTEXT, CONTEXT + 1, 3 * CONTEXT])
+def test_slide_predicts_from_exactly_the_last_context_tokens(engine, length):
+    tokens = list(range(length))
+    result = answer(engine, list(tokens), temperature=0, max_new_tokens=50)
+    for _ in range(50):
+        tokens.append(
+            int(logits(MODEL.config, MODEL.weights, torch.tensor([tokens[-CONTEXT:]]))[0, -1].argmax())
+        )
+    assert result.token_ids == tokens[length:]
+    assert (result.usage.prompt_tokens, result.usage.cropped_tokens) == (length, max(0, length - CONTEXT))
+
+
+@pytest.mark.parametrize(("prompt", "asked", "given"), [(30, 9, 9), (30, 10, 10), (30, 11, 10), (40, 5, 0)])
+def test_stop_keeps_prompt_and_answer_within_the_context(engine, prompt, asked, given):
+    result = answer(engine, [1] * prompt, max_new_tokens=asked, on_context_full="stop")
+    assert (len(result.token_ids), result.finish_reason) == (given, "length")
+
+
+def test_stop_refuses_a_long_prompt_with_both_counts(engine):
+    with pytest.raises(InvalidRequestError, match=r"41 tokens .* context is 40"):
+        answer(engine, [1] * 41, on_context_full="stop")
+
+
+def test_zero_new_tokens_is_an_empty_answer(engine):
+    result = answer(engine, [1, 2], max_new_tokens=0, logprobs=1)
+    assert (result.token_ids, result.logprobs, result.usage.prompt_tokens) == ([], [], 2)
+
+
+def test_a_request_larger_than_the_pool_is_refused_at_once():
+    with open_engine(MODEL, limits={"blocks": 1}) as engine:
+        room = engine.runner.capacity.block_size
+        assert len(answer(engine, [1], max_new_tokens=room).token_ids) == room
+        with pytest.raises(InvalidRequestError, match="--kv-memory"):
+            answer(engine, [1], max_new_tokens=room + 1)
+
+
+def test_the_pool_is_sized_for_the_batch_and_capped(backend):
+    with open_runner(MODEL, backend, max_batch=3) as runner:
+        assert runner.capacity.blocks == 3 * -(-CONTEXT // runner.capacity.block_size)
+    with open_runner(MODEL, backend, kv_memory="200KB") as runner:
+        assert 100_000 < runner.pool.nbytes <= 200_000
+    with pytest.raises(GptserveError, match="--kv-memory"):
+        open_runner(MODEL, backend, kv_memory=100)
+
+
+def test_the_queue_is_bounded_and_cancelling_frees_it():
+    with open_engine(MODEL, max_batch=2, max_queue=3) as engine:
+        requests = [endless(engine) for _ in range(5)]
+        with pytest.raises(QueueFullError):
+            endless(engine)
+        for request in requests * 2:
+            engine.cancel(request)
+        wait_until(lambda: not engine.scheduler.running and not engine.waiting)
+        assert engine.scheduler.blocks_used == 0
+        assert len(answer(engine, [1], max_new_tokens=3).token_ids) == 3
+
+
+def test_a_failure_reaches_running_and_waiting_requests():
+    with open_engine(MODEL, max_batch=1) as engine:
+        told = threading.Event()
+        engine.on_failure = told.set
+        requests = [endless(engine), endless(engine)]
+        engine.runner.step = lambda _: 1 / 0
+        for request in requests:
+            with pytest.raises(UnavailableError, match="failed"):
+                list(engine.follow(request, streaming=True))
+        assert told.wait(30)
+        assert engine.status == "failed"
+        with pytest.raises(UnavailableError):
+            endless(engine)
+
+
+def test_a_hung_step_shows_in_the_status(monkeypatch):
+    with open_engine(MODEL) as engine:
+        release, step = threading.Event(), engine.runner.step
+        engine.runner.step = lambda chunks: release.wait(30) and step(chunks)
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_module, "STALL_SECONDS", 0.0)
+            assert engine.status == "ok"  # an idle engine is not a stalled one
+            endless(engine)
+            wait_until(lambda: engine.status == "stalled")
+        release.set()

@@ -1,0 +1,49 @@
+"""The package as users install it."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.running import server_process
+
+pytestmark = pytest.mark.network
+ROOT = Path(__file__).parents[1]
+UV = [sys.executable, "-m", "uv", "--quiet"]
+
+
+def test_the_wheel_serves_from_a_folder_of_the_users_own_modules(tmp_path):
+    subprocess.run([*UV, "build", "--out-dir", tmp_path / "dist", ROOT], check=True)  # by way of the sdist
+    environment = tmp_path / "environment"
+    venv.create(environment, symlinks=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    subprocess.run([*UV, "pip", "install", "--python", environment, "--no-deps", wheel], check=True)
+    # Borrow the dependencies. They come last on the path, and their own .pth files are not read.
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    for name in ("model", "app", "config"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    with server_process(command=[environment / "bin" / "gptserve"], cwd=tmp_path) as (_, client):
+        assert client.post("/generate", json={"prompt": "ROMEO:"}).json()["model"] == "shakespeare"
+
+
+@pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
+def test_the_pinned_dependencies_have_wheels_for(platform, monkeypatch):
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")  # the oldest that torch supports
+    command = [
+        "pip",
+        "compile",
+        "pyproject.toml",
+        "--constraints",
+        "constraints.txt",
+        "--only-binary",
+        ":all:",
+    ]
+    result = subprocess.run(
+        [*UV[:-1], *command, "--python-platform", platform], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "torch==" in result.stdout, result.stderr
+    assert ("uvloop==" in result.stdout) == ("windows" not in platform)
