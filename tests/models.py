@@ -36,8 +36,8 @@ def reciting_model(script, tokenizer=None, context=64, eos_ids=()):
     ids = tokenizer.encode(script) if isinstance(script, str) else script
     size = max(tokenizer.ids) + 1
     config = ModelConfig(
-        vocab_size=size, context=context, width=context, layers=1, heads=1, kv_heads=1, head_size=8, mlp_width=8,
-        final_norm=False,
+        vocab_size=size, context=context, width=context, layers=1,
+        heads=1, kv_heads=1, head_size=8, mlp_width=8, final_norm=False,
     )  # fmt: skip
     weights = {name: torch.zeros(shape) for name, shape in weight_shapes(config).items()}
     weights["positions.weight"] = torch.eye(context)

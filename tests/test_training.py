@@ -63,9 +63,10 @@ def test_a_score_counts_every_token_once():
     assert score.bits_per_byte == pytest.approx(total / math.log(2) / 28, rel=1e-5)
 
 
-def test_a_bom_and_crlf_change_nothing(text_file):
+def test_a_bom_crlf_and_decomposed_accents_change_nothing(text_file):
+    text_file.write_text(TEXT.replace("e", "é"), encoding="utf-8")
     windows = text_file.with_name("windows.txt")
-    windows.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    windows.write_bytes(TEXT.replace("e", "e\u0301").replace("\n", "\r\n").encode("utf-8-sig"))
     assert torch.equal(Corpus.read([windows], 16).training, Corpus.read([text_file], 16).training)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import tokenizers
-from tokenizers import decoders, models
+from tokenizers import decoders, models, normalizers
 
 from gptserve_model.errors import ModelError, TextError
 
@@ -45,11 +45,14 @@ class Tokenizer:
             inner.model.unk_token = "\0no such token"
 
     @classmethod
-    def from_characters(cls, characters: Iterable[str]) -> "Tokenizer":
-        """One token for each of `characters`, UTF-8 bytes for any other, and an end of text."""
-        tokens = [*sorted(set(characters)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    def from_characters(cls, *texts: str) -> "Tokenizer":
+        """A token for each character of `texts`, UTF-8 bytes for any other, and an end of text."""
+        composed = normalizers.NFC()  # an accent is the same however it was typed
+        characters = {character for text in texts for character in composed.normalize_str(text)}
+        tokens = [*sorted(characters), *(f"<0x{byte:02X}>" for byte in range(256))]
         vocabulary = {token: id_ for id_, token in enumerate(tokens)}
         inner = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+        inner.normalizer = composed
         inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
         inner.add_special_tokens([END_OF_TEXT])
         return cls(inner.to_str())

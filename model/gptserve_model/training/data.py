@@ -47,7 +47,7 @@ class Corpus:
     @classmethod
     def read(cls, sources: Sequence[Path], context: int) -> "Corpus":
         texts = [read_text(file) for file in find_texts(sources)]
-        tokenizer = Tokenizer.from_characters(set().union(*texts))
+        tokenizer = Tokenizer.from_characters(*texts)
         eos_id = tokenizer.id_of(END_OF_TEXT)
         assert eos_id is not None
         ids = torch.cat([torch.tensor([*tokenizer.encode(text), eos_id]) for text in texts])[:-1]
