@@ -2,7 +2,7 @@
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS build
-# Where torch comes from. The default package for Linux is a CUDA build of several GB.
+# Where torch comes from. Left empty, it is the default package: on Linux, a CUDA build of several GB.
 ARG TORCH_SOURCE="--torch-backend=cpu"
 ENV VIRTUAL_ENV=/opt/gptserve UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PATH=/opt/uv/bin:$PATH
 WORKDIR /source
@@ -17,10 +17,15 @@ COPY . .
 RUN uv pip install --no-deps .
 
 FROM ${BASE}
+# Triton compiles a launcher at run time, so the GPU image needs a C compiler.
+ARG SYSTEM_PACKAGES=""
+RUN if [ -n "$SYSTEM_PACKAGES" ]; then apt-get update \
+    && apt-get install --yes --no-install-recommends $SYSTEM_PACKAGES && rm -rf /var/lib/apt/lists/*; fi
 RUN useradd --create-home --uid 1000 gptserve \
     && install --directory --owner gptserve /cache/gptserve /cache/huggingface /data/checkpoints
 COPY --from=build /opt/gptserve /opt/gptserve
-ENV PATH=/opt/gptserve/bin:$PATH XDG_CACHE_HOME=/cache GPTSERVE_HOST=0.0.0.0 GPTSERVE_PORT=8000
+ENV PATH=/opt/gptserve/bin:$PATH XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/gptserve/triton
+ENV GPTSERVE_HOST=0.0.0.0 GPTSERVE_PORT=8000
 USER gptserve
 WORKDIR /data
 EXPOSE 8000

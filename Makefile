@@ -1,8 +1,9 @@
 # Each target creates .venv on first use, from the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_TESTS := -m 'gpu and not network' --numprocesses auto --maxprocesses 8
 
-.PHONY: serve test test-slow lint lock
+.PHONY: serve test test-slow test-gpu gpu-check lint lock
 
 serve: .venv/.runtime
 	$(BIN)/gptserve serve $(ARGS)
@@ -13,6 +14,20 @@ test: .venv/.dev
 # Real models from the Hugging Face hub, and installing the built package.
 test-slow: .venv/.dev
 	$(BIN)/pytest -m network $(ARGS)
+
+# The GPU backend. With no GPU, its real kernels run under Triton's interpreter.
+test-gpu: .venv/.dev
+	$(BIN)/pytest $(GPU_TESTS) $(ARGS)
+
+# Installs nothing: it uses .venv if there is one, and otherwise the packages that $(PYTHON) has.
+gpu-check: export PYTHONPATH := $(CURDIR)/app:$(CURDIR)/model:$(PYTHONPATH)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check: RUN := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU was found; try make test-gpu")'
+	$(RUN) -m pytest $(GPU_TESTS) -k 'not compiles' \
+		tests/test_conformance.py tests/test_determinism.py tests/test_sampling.py tests/test_cuda.py
+	$(RUN) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

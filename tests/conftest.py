@@ -1,8 +1,14 @@
+import os
+
 import pytest
+import torch
 
-from tests.running import BACKENDS
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=list(BACKENDS))
+@pytest.fixture(params=["reference", "cpu", CUDA])
 def backend(request):
     return request.param

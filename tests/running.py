@@ -10,6 +10,8 @@ from dataclasses import replace
 
 import httpx
 import numpy as np
+import pytest
+import torch
 
 from gptserve.api.server import Server, bind
 from gptserve.backends.runner import Chunk, Draw
@@ -18,16 +20,28 @@ from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
 
-BACKENDS = {
-    "reference": {"device": "cpu", "backend": "reference"},
-    "cpu": {"device": "cpu"},
-}
+GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a real GPU")
 GREEDY = Draw(0.0, 0, 1.0, 0.0, 0, -1, None)
 GPTSERVE = [sys.executable, "-m", "gptserve"]
 
 
-def open_runner(model, backend="cpu", **settings):
-    return closing(create_runner(model, RunnerSettings(**BACKENDS[backend] | settings)))
+def open_runner(model, backend="cpu", dtype="auto", **settings):
+    """Exactly this backend: no probe, and nothing to fall back on."""
+    if backend != "cuda":
+        chosen = {"backend": "reference"} if backend == "reference" else {"device": "cpu"}
+        return closing(create_runner(model, RunnerSettings(dtype=dtype, **chosen, **settings)))
+    from gptserve.backends.cuda.runner import CudaRunner
+
+    if dtype == "bfloat16" and not (GPU and torch.cuda.is_bf16_supported(including_emulation=False)):
+        pytest.skip("neither Turing nor Triton's interpreter multiplies bfloat16")
+    dtype = "float32" if dtype == "auto" else dtype
+    return closing(CudaRunner(model, RunnerSettings(**settings), "cuda" if GPU else "cpu", dtype))
+
+
+def interpreted(backend):
+    """Whether a step takes a large part of a second, so that a test must do fewer of them."""
+    return backend == "cuda" and not GPU
 
 
 def all_logits(runner, tokens, chunk=32):

@@ -55,9 +55,9 @@ def test_a_failed_save_leaves_the_previous_file_and_nothing_else(path, monkeypat
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_running_model_does_not_depend_on_its_file(path, backend):
-    settings = {"backend": "reference"} if backend == "reference" else {}
-    with gptserve.load(path, device="cpu", **settings) as model:
+    with gptserve.load(path, backend=backend) as model:
         before = model.generate("ab", seed=0)
         path.write_bytes(b"")
         assert model.generate("ab", seed=0) == before

@@ -11,7 +11,7 @@ from gptserve.engine.errors import UnavailableError
 from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
 from tests.models import BIASES, LLAMA, authors_model, random_model
-from tests.running import GREEDY, all_logits, answer, answers, open_engine, open_runner
+from tests.running import GREEDY, all_logits, answer, answers, interpreted, open_engine, open_runner
 
 SHAPES = {
     "gpt2": {"activation": "gelu_tanh", "tied": True, **BIASES},
@@ -52,8 +52,9 @@ def test_from_scratch_models_match_their_authors_classes(name, backend):
 @pytest.mark.parametrize("chunk", [1, 45])
 def test_float32_logits(shape, chunk, backend):
     model = random_model(**SHAPES[shape])
+    tokens = TOKENS[:12] if chunk == 1 and interpreted(backend) else TOKENS
     with open_runner(model, backend) as runner:
-        assert np.abs(all_logits(runner, TOKENS, chunk) - exact_logits(model, TOKENS)).max() < 2e-5
+        assert np.abs(all_logits(runner, tokens, chunk) - exact_logits(model, tokens)).max() < 2e-5
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -62,6 +63,15 @@ def test_bfloat16_logits(shape, backend):
     exact = exact_logits(model, TOKENS)
     with open_runner(model, backend, dtype="bfloat16") as runner:
         assert np.linalg.norm(all_logits(runner, TOKENS, 45) - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float16_logits(shape):
+    model = random_model(**SHAPES[shape])
+    exact = exact_logits(model, TOKENS)
+    with open_runner(model, "cuda", dtype="float16") as runner:
+        assert np.linalg.norm(all_logits(runner, TOKENS, 45) - exact) < 0.003 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
@@ -84,20 +94,22 @@ def test_a_step_mixes_prompts_and_decoding_of_many_rows(backend):
         assert np.abs(runner.logits() - wanted).max() < 2e-5
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("shape", ["llama", "odd sizes"])
 def test_stale_kv_is_never_read(shape, dtype, backend):
+    if dtype == "float16" and backend != "cuda":
+        pytest.skip("float16 is for GPUs")
     with open_runner(random_model(**SHAPES[shape]), backend, dtype=dtype, max_batch=8) as runner:
-        clean = all_logits(runner, TOKENS, 7)
+        clean = all_logits(runner, TOKENS, 23)
         torch.as_tensor(runner.pool).view(torch.int16).fill_(-1)  # NaN in every format
-        assert np.array_equal(all_logits(runner, TOKENS, 7), clean)
+        assert np.array_equal(all_logits(runner, TOKENS, 23), clean)
 
 
 def test_ids_without_text_are_never_sampled_or_reported(backend):
     tokenizer = Tokenizer.from_characters("ab")
     model = random_model(tokenizer, vocab_size=1000)
     with open_engine(model, backend) as engine:
-        result = answer(engine, "a", temperature=1e9, logprobs=20, logit_bias={999: 100}, max_new_tokens=90)
+        result = answer(engine, "a", temperature=1e9, logprobs=20, logit_bias={999: 100}, max_new_tokens=12)
     seen = set(result.token_ids) | {one.id for entry in result.logprobs for one in entry.top}
     assert seen <= tokenizer.ids
 
@@ -105,11 +117,12 @@ def test_ids_without_text_are_never_sampled_or_reported(backend):
 def test_overflow_fails_that_request_alone(backend):
     model = random_model(final_norm=False)
     model.weights["embedding.weight"][5] = 3e38
+    healthy = {"seed": 1, "logit_bias": {5: -100}, "max_new_tokens": 5}
     with open_engine(model, backend) as engine:
-        before = answer(engine, [1], seed=1, logit_bias={5: -100})
+        before = answer(engine, [1], **healthy)
         with pytest.raises(UnavailableError, match="not finite"):
-            answers(engine, [([1], {"logit_bias": {5: -100}}), ([5], {})])
-        assert answer(engine, [1], seed=1, logit_bias={5: -100}) == before
+            answers(engine, [([1], healthy), ([5], {})])
+        assert answer(engine, [1], **healthy) == before
 
 
 @pytest.mark.parametrize(

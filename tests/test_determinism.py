@@ -1,15 +1,24 @@
 """A seeded request's tokens and log-probabilities depend on that request alone, to the bit."""
 
 import random
+from functools import partial
 
 import pytest
 
 from tests.models import BIASES, LLAMA, random_model
-from tests.running import answer, answers, open_engine
+from tests.running import answer, answers, needs_gpu, open_engine
 
 # Wide enough that steps of one token use every thread.
 MODELS = {
-    "llama": {**LLAMA, "width": 256, "kv_heads": 2, "head_size": 40, "mlp_width": 512, "vocab_size": 5000},
+    "llama": {
+        **LLAMA,
+        "width": 256,
+        "kv_heads": 2,
+        "head_size": 40,
+        "qk_norm": True,
+        "mlp_width": 512,
+        "vocab_size": 5000,
+    },
     "gpt2": {**BIASES, "width": 200, "heads": 5, "head_size": 21, "mlp_width": 801, "vocab_size": 4001},
 }
 
@@ -23,7 +32,7 @@ def make_jobs():
         {"top_p": 0.9, "repetition_penalty": 1.3},
         {"min_p": 0.05, "frequency_penalty": 0.5, "presence_penalty": 0.5},
     ]
-    lengths = [rng.choice([1, 2, 31, 32, 33, 64, 90, 130]) for _ in range(32)]  # the longest slide
+    lengths = [rng.choice([1, 2, 31, 32, 33, 55, 64, 90, 130]) for _ in range(32)]  # the longest slide
     return [
         (
             [rng.randrange(4000) for _ in range(length)],
@@ -36,41 +45,51 @@ def make_jobs():
 JOBS = make_jobs()
 
 
-@pytest.fixture(
-    scope="module", params=[(m, d) for m in MODELS for d in ("float32", "bfloat16")], ids="-".join
-)
+CASES = [
+    pytest.param((backend, name, dtype), id=f"{backend}-{name}-{dtype}", marks=marks)
+    for backend, dtypes, marks in [
+        ("cpu", ["float32", "bfloat16"], []),
+        ("cuda", ["float32", "bfloat16", "float16"], [pytest.mark.gpu, needs_gpu]),  # see also test_cuda.py
+    ]
+    for name in MODELS
+    for dtype in dtypes
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
 def case(request):
-    name, dtype = request.param
-    model = random_model(**MODELS[name])
-    with open_engine(model, dtype=dtype, threads=1) as engine:
-        return model, dtype, [answer(engine, prompt, **options) for prompt, options in JOBS]
+    """A way to open an engine, and each job's answer when it runs alone."""
+    backend, name, dtype = request.param
+    start = partial(open_engine, random_model(**MODELS[name]), backend, dtype=dtype)
+    with start(threads=1) as engine:
+        return start, [answer(engine, prompt, **options) for prompt, options in JOBS]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_among_31_others(case, threads):
-    model, dtype, alone = case
-    with open_engine(model, dtype=dtype, threads=threads) as engine:
+    start, alone = case
+    with start(threads=threads) as engine:
         assert answers(engine, JOBS) == alone
 
 
 def test_alone_on_two_threads(case):
-    model, dtype, alone = case
-    with open_engine(model, dtype=dtype, threads=2) as engine:
+    start, alone = case
+    with start(threads=2) as engine:
         assert [answer(engine, prompt, **options) for prompt, options in JOBS[:8]] == alone[:8]
 
 
 @pytest.mark.parametrize("step_tokens", [7, 50])
 def test_chunked(case, step_tokens):
-    model, dtype, alone = case
-    with open_engine(model, dtype=dtype, limits={"step_tokens": step_tokens, "sequences": 4}) as engine:
+    start, alone = case
+    with start(limits={"step_tokens": step_tokens, "sequences": 4}) as engine:
         assert answers(engine, JOBS[:12]) == alone[:12]
 
 
 def test_preempted(case):
-    model, dtype, alone = case
-    with open_engine(model, dtype=dtype, max_batch=1) as one:
+    start, alone = case
+    with start(max_batch=1) as one:
         room_for_two = 2 * one.runner.capacity.blocks
-    with open_engine(model, dtype=dtype, limits={"blocks": room_for_two}) as engine:
+    with start(limits={"blocks": room_for_two}) as engine:
         assert answers(engine, JOBS) == alone
         assert engine.scheduler.preemptions > 0
         assert engine.scheduler.blocks_used == 0

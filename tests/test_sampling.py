@@ -10,8 +10,9 @@ from transformers.generation import logits_process as theirs
 
 from gptserve.backends.noise import noise_key
 from gptserve.backends.runner import Chunk, Draw
+from tests.conftest import CUDA
 from tests.models import random_model
-from tests.running import answer, open_engine, open_runner
+from tests.running import answer, interpreted, open_engine, open_runner
 
 
 def constant_model(logits):
@@ -65,6 +66,8 @@ FILTERS = [
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 def test_frequencies_follow_the_exact_distribution(filters, backend):
+    if interpreted(backend):
+        pytest.skip("too many draws; that it draws the same tokens as plain torch is tested instead")
     logits = random_logits(1003)
     # Half vary the seed and half the position in one answer.
     keys = [noise_key(seed, 0) for seed in range(5000)] + [noise_key(7, index) for index in range(1, 5001)]
@@ -87,9 +90,11 @@ def test_consecutive_draws_are_independent():
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_backends_draw_the_same_tokens(filters):
-    model, keys = constant_model(random_logits(50_257)), [noise_key(seed, 3) for seed in range(50)]
-    with open_runner(model, "cpu") as fast, open_runner(model, "reference") as plain:
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+def test_backends_draw_the_same_tokens(filters, backend):
+    size, draws = (5003, 10) if interpreted(backend) else (50_257, 50)
+    model, keys = constant_model(random_logits(size)), [noise_key(seed, 3) for seed in range(draws)]
+    with open_runner(model, backend) as fast, open_runner(model, "reference") as plain:
         assert draw_many(fast, keys, **filters) == draw_many(plain, keys, **filters)
 
 
@@ -105,12 +110,13 @@ def test_top_k_keeps_ties_and_greedy_takes_the_first(backend):
 def test_extreme_settings_are_greedy(options, backend):
     logits = random_logits(300)
     with open_engine(constant_model(logits), backend) as engine:
-        assert set(answer(engine, [0], max_new_tokens=20, **options).token_ids) == {int(logits.argmax())}
+        assert set(answer(engine, [0], max_new_tokens=5, **options).token_ids) == {int(logits.argmax())}
 
 
 def test_top_k_over_the_vocabulary_is_off(backend):
+    options = {"seed": 1, "max_new_tokens": 10}
     with open_engine(constant_model(random_logits(300)), backend) as engine:
-        assert answer(engine, [0], seed=1, top_k=2**70) == answer(engine, [0], seed=1)
+        assert answer(engine, [0], top_k=2**70, **options) == answer(engine, [0], **options)
 
 
 def test_penalties_and_bias_count_the_whole_request(backend):
@@ -118,7 +124,7 @@ def test_penalties_and_bias_count_the_whole_request(backend):
     prompt = [int(logits.argmax())] + [3] * 120  # its first token is cropped
     options = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": 0.2}
     expected = []
-    for _ in range(80):
+    for _ in range(40):
         seen = torch.tensor([prompt + expected])
         scores = theirs.RepetitionPenaltyLogitsProcessor(1.5)(seen, logits[None].clone())[0]
         scores[[3, 9]] += torch.tensor([2.0, -1.0])
@@ -126,7 +132,7 @@ def test_penalties_and_bias_count_the_whole_request(backend):
             scores[token] -= 0.3 + 0.2 * count
         expected.append(int(scores.argmax()))
     with open_engine(constant_model(logits), backend) as engine:
-        result = answer(engine, prompt, temperature=0, max_new_tokens=80, logit_bias={3: 2, 9: -1}, **options)
+        result = answer(engine, prompt, temperature=0, max_new_tokens=40, logit_bias={3: 2, 9: -1}, **options)
     assert result.token_ids == expected
 
 

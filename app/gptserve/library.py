@@ -29,6 +29,11 @@ class LanguageModel:
         self._engine = start_engine(model, checked, max_queue=None)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
+    @property
+    def backend(self) -> str:
+        """`cuda`, `cpu` or `reference`."""
+        return self._engine.runner.backend
+
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
     @overload

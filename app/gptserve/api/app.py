@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
@@ -13,6 +12,7 @@ from gptserve.api import completions, generate
 from gptserve.api.errors import STATUSES, error_response
 from gptserve.api.reply import Doorbell
 from gptserve.engine.engine import Engine, Status
+from gptserve.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def create_app(engine: Engine) -> FastAPI:
         app.state.doorbell = Doorbell()
         yield
 
-    app = FastAPI(title="gptserve", version=version("gptserve"), lifespan=lifespan, redoc_url=None)
+    app = FastAPI(title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None)
     app.state.engine = engine
     app.include_router(generate.router)
     app.include_router(completions.router)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.noise import token_hash
 from gptserve.backends.runner import NO_TOKEN, Capacity, Chunk, Draw, Pick
 from gptserve.backends.settings import DtypeName, RunnerSettings
@@ -30,13 +31,15 @@ class ReferenceRunner:
         self._threads = threads
         precision = getattr(torch, dtype)
         weights = model.serving_weights()
-        moved = {tensor: tensor.to(device, precision, copy=True) for tensor in set(weights.values())}
+        with if_memory_runs_out(FOR_WEIGHTS):
+            moved = {tensor: tensor.to(device, precision, copy=True) for tensor in set(weights.values())}
         self._weights = {name: moved[tensor] for name, tensor in weights.items()}  # a tie stays a tie
 
         slot = (config.layers, 2, config.kv_heads, config.head_size)  # one token's keys and values
         block_bytes = BLOCK_SIZE * math.prod(slot) * precision.itemsize
         self.capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
-        self.pool = torch.empty(self.capacity.blocks * BLOCK_SIZE, *slot, dtype=precision, device=device)
+        with if_memory_runs_out(FOR_POOL):
+            self.pool = torch.empty(self.capacity.blocks * BLOCK_SIZE, *slot, dtype=precision, device=device)
         self._logits = torch.empty(0)
 
     @torch.inference_mode()

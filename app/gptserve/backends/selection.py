@@ -1,13 +1,19 @@
 """Chooses the device, precision and backend for a model."""
 
+import gc
+import logging
+
 import torch
 
+from gptserve.backends import probe
 from gptserve.backends.reference import ReferenceRunner
 from gptserve.backends.runner import Runner
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.devices import choose_device, usable_cores
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import Model
+
+log = logging.getLogger(__name__)
 
 
 def create_runner(model: Model, settings: RunnerSettings) -> Runner:
@@ -18,6 +24,36 @@ def create_runner(model: Model, settings: RunnerSettings) -> Runner:
         from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import
 
         return CpuRunner(model, settings, dtype, threads)
+    if device == "cuda" and settings.backend == "auto":
+        return checked_cuda_runner(model, settings, device, dtype, threads)
+    return ReferenceRunner(model, settings, device, dtype, threads)
+
+
+def checked_cuda_runner(
+    model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, threads: int
+) -> Runner:
+    """The Triton backend if it builds here and passes the probe, and otherwise plain torch on the GPU."""
+
+    def build_and_check() -> Runner:
+        from gptserve.backends.cuda.runner import CudaRunner  # Triton exists only on Linux
+
+        log.info("Preparing the GPU's kernels; the first start with a model compiles them.")
+        runner = CudaRunner(model, settings, device, dtype)
+        probe.check(runner, model)
+        return runner
+
+    try:
+        return build_and_check()
+    except GptserveError:
+        raise
+    except Exception as error:  # no Triton, no C compiler, a chip it does not know, or a wrong result
+        log.error(
+            "WARNING: THE FAST GPU BACKEND CANNOT BE USED. Serving through plain torch, which is much slower "
+            "and whose answers may depend on the batch. The cause: %s",
+            f"{type(error).__name__}: {error}",
+        )
+    gc.collect()
+    torch.cuda.empty_cache()
     return ReferenceRunner(model, settings, device, dtype, threads)
 
 

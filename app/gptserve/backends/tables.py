@@ -137,9 +137,12 @@ class StepTables:
     def read(self, picks: NDArray[np.void]) -> list[Pick]:
         """The answers to the draws that were last filled in, from a table of PICK."""
         tokens = picks["token"][: self.draw_count].tolist()
-        return [_scored(picks[row]) if self._scored[row] else Pick(token) for row, token in enumerate(tokens)]
+        return [
+            _scored(picks[row].item()) if self._scored[row] else Pick(token)
+            for row, token in enumerate(tokens)
+        ]
 
 
-def _scored(pick: np.void) -> Pick:
-    token, logprob, count, tokens, logprobs = pick.item()
+def _scored(pick: Any) -> Pick:
+    token, logprob, count, tokens, logprobs = pick
     return Pick(token, logprob, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)))

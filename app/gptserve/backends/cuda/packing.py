@@ -1,0 +1,50 @@
+"""Weights moved to the device, in the order and precision that the kernels read."""
+
+import torch
+from torch import Tensor
+
+from gptserve_model.model import Model
+from gptserve_model.weights import Weights
+
+
+def pack(model: Model, device: torch.device, precision: torch.dtype) -> Weights:
+    """Matrices take `precision`, and the small tensors stay float32.
+
+    Every linear layer gets a bias, and a norm becomes one tensor of its weights and then its biases.
+    """
+    config, weights = model.config, model.serving_weights()
+
+    def move(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
+
+    def paired(rows: int, size: int) -> Tensor:
+        """An order in which, within each `size` rows, row i is followed by row i + size / 2."""
+        return torch.arange(rows).view(-1, 2, size // 2).transpose(1, 2).flatten()
+
+    placed = (config.heads + config.kv_heads) * config.head_size  # the query and key rows
+    qkv_order = torch.arange(placed + config.kv_heads * config.head_size)
+    if config.positions == "rotary":
+        qkv_order[:placed] = paired(placed, config.head_size)
+    orders = {"qkv": qkv_order}
+    if config.gated:
+        orders["mlp_in"] = paired(2 * config.mlp_width, 2 * config.mlp_width)
+
+    packed = {"embedding": move(weights["embedding.weight"], precision)}
+    packed |= {name: move(weights[name]) for name in ("positions.weight", "rotary") if name in weights}
+    for module in (name.removesuffix(".weight") for name in weights if name.endswith(".weight")):
+        layer, _, role = module.rpartition(".")
+        weight = weights[f"{module}.weight"]
+        bias = weights.get(f"{module}.bias", torch.zeros(len(weight)))
+        if role == "query_norm":
+            gain = torch.cat(
+                [weight.repeat(config.heads), weights[f"{layer}.key_norm.weight"].repeat(config.kv_heads)]
+            )
+            packed[f"{layer}.head_gain"] = move(gain[qkv_order[:placed]])
+        elif role in ("attention_norm", "mlp_norm", "final_norm"):
+            packed[module] = move(torch.cat([weight, bias]))
+        elif role not in ("embedding", "positions", "key_norm"):
+            order = orders.get(role, slice(None))
+            tied = role == "head" and config.tied
+            packed[f"{module}.weight"] = packed["embedding"] if tied else move(weight[order], precision)
+            packed[f"{module}.bias"] = move(bias[order])
+    return packed

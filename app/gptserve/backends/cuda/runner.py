@@ -1,0 +1,115 @@
+"""The GPU runner. A step is one copy in, one graph, one copy out, and one wait."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gptserve.backends.cuda.packing import pack
+from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
+from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
+from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
+from gptserve.backends.runner import Capacity, Chunk, Pick
+from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve.backends.tables import PICK, Layout, StepTables, words_in
+from gptserve_model.model import Model
+from gptserve_model.transformer import forward
+
+STEP_TOKENS = 2048
+SMALLEST_BUCKET = 16  # a tile of rows
+INTERPRETER = Chip(processors=1, generation=9)
+
+
+class Bucket(NamedTuple):
+    """All that is needed to run a step of up to `tables.layout.rows` tokens."""
+
+    tables: StepTables
+    launches: list[Launch]
+    replay: Callable[[], None]
+
+
+class CudaRunner:
+    """On the `cpu` device, under Triton's interpreter, it does all the same but capture graphs.
+
+    There, `chip` stands in for the GPU that tiles are chosen for.
+    """
+
+    backend = "cuda"
+
+    def __init__(
+        self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip = INTERPRETER
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        config, where, precision = model.config, torch.device(device), getattr(torch, dtype)
+        gpu = where.type == "cuda"
+        kv_width, group = config.kv_heads * config.head_size, config.heads // config.kv_heads
+        block_bytes = BLOCK_SIZE * config.layers * 2 * kv_width * precision.itemsize
+        self.capacity = capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
+
+        self._sizes = [SMALLEST_BUCKET]
+        while self._sizes[-1] < capacity.step_tokens:
+            self._sizes.append(min(2 * self._sizes[-1], capacity.step_tokens))
+        span_rows = attention_tile(group, config.head_size, precision.itemsize)["QUERIES"] // group
+        layouts = [Layout.plan(config, capacity, rows, span_rows) for rows in self._sizes]
+
+        with if_memory_runs_out(FOR_WEIGHTS):
+            weights = pack(model, where, precision)
+        with if_memory_runs_out(FOR_POOL):
+            shape = (config.layers, 2, capacity.blocks * BLOCK_SIZE, kv_width)
+            self.pool = torch.empty(shape, dtype=precision, device=where)
+        with if_memory_runs_out(FOR_BUFFERS):
+            self._host_tables = torch.zeros(layouts[-1].words, dtype=torch.int32, pin_memory=gpu)
+            self._host_picks = torch.zeros(
+                capacity.sequences * words_in(PICK), dtype=torch.int32, pin_memory=gpu
+            )
+            tables, picks = (torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_picks))
+            if gpu:
+                properties = torch.cuda.get_device_properties(where)
+                chip = Chip(properties.multi_processor_count, properties.major)
+            self._space = Workspace(config, capacity, weights, self.pool, tables, picks, chip)
+            self.buckets = [self._record(layout, capture=gpu) for layout in layouts]
+        self._picks = self._host_picks.numpy().view(PICK)
+        self._finished = torch.cuda.Event() if gpu else None
+        self._draw_count = 0
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
+        tables, _, replay = self.buckets[bisect_left(self._sizes, sum(len(chunk.tokens) for chunk in chunks))]
+        used = tables.fill(chunks)
+        self._draw_count = tables.draw_count
+        answered = tables.draw_count * words_in(PICK)
+        self._space.tables[:used].copy_(self._host_tables[:used], non_blocking=True)
+        replay()
+        self._host_picks[:answered].copy_(self._space.picks[:answered], non_blocking=True)
+        if self._finished:
+            self._finished.record()
+            self._finished.synchronize()
+        return tables.read(self._picks)
+
+    def logits(self) -> NDArray[np.float32]:
+        return self._space.buffers["logits", True][: self._draw_count].cpu().numpy().copy()
+
+    def close(self) -> None:
+        """There are no threads to stop."""
+
+    def _record(self, layout: Layout, capture: bool) -> Bucket:
+        recorder = Recorder(self._space, layout)
+        recorder.sample(forward(self._space.config, recorder))
+        launches = recorder.launches
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch.run()
+
+        tables = StepTables(layout, self._host_tables.numpy())
+        return Bucket(tables, launches, _capture(launch_all) if capture else launch_all)
+
+
+def _capture(launch_all: Callable[[], None]) -> Callable[[], None]:
+    launch_all()  # compiles and loads the kernels; the counts are still zero, so they do nothing
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        launch_all()
+    return graph.replay

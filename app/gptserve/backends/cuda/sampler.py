@@ -1,0 +1,202 @@
+"""Picks a token from each row of logits without sorting it: one program for each draw.
+
+Top-k and top-p each come down to a floor on the logit, which is found by bisection. A program
+passes lists between its own threads through memory, so a barrier follows each write.
+"""
+
+from types import FunctionType
+
+import numpy as np
+import triton.language as tl
+
+from gptserve.backends import noise, runner
+from gptserve.backends.cuda.language import Value, kernel, load_float, word_of
+from gptserve.backends.runner import ADJUSTMENT
+from gptserve.backends.tables import DRAW, PICK, words_in
+
+LANES = tl.constexpr(2048)
+SCRATCH_ROWS = tl.constexpr(3)  # for each draw: adjusted logits, candidates' values, and their ids
+LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
+NO_TOKEN = tl.constexpr(runner.NO_TOKEN)
+
+DRAW_WORDS, PICK_WORDS, CHANGE_WORDS = (tl.constexpr(words_in(table)) for table in (DRAW, PICK, ADJUSTMENT))
+NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, SHARPNESS, TOP_P, MIN_P = (
+    word_of(DRAW, field) for field in DRAW.names or ()
+)
+TOKEN, LOGPROB, TOP_COUNT, TOP_TOKENS, TOP_LOGPROBS = (word_of(PICK, field) for field in PICK.names or ())
+CHANGED_TOKEN, PENALTY, SHIFT = (word_of(ADJUSTMENT, field) for field in ADJUSTMENT.names or ())
+
+# The shared function, given the globals that Triton looks for.
+token_hash = kernel(FunctionType(noise.token_hash.__code__, {"__name__": __name__, "tl": tl, "Any": Value}))
+
+
+@kernel
+def sample(
+    count: Value,
+    draws: Value,
+    lists: Value,
+    logits: Value,
+    size: Value,
+    scratch: Value,
+    room: Value,
+    picks: Value,
+) -> None:
+    """`room` is the length of a scratch row: at least `size`, and at least LANES."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(count):
+        return
+    draw, pick, raw = draws + row * DRAW_WORDS, picks + row * PICK_WORDS, logits + row * size
+    adjusted = scratch + row * SCRATCH_ROWS * room
+    values, ids = adjusted + room, (adjusted + 2 * room).to(tl.pointer_type(tl.int32))
+
+    source = raw
+    if tl.load(draw + CHANGE_COUNT) > 0:
+        _adjust(raw, size, lists + tl.load(draw + CHANGES), tl.load(draw + CHANGE_COUNT), adjusted)
+        source = adjusted
+    peak, token = _best(source, size)
+    if tl.abs(peak) == float("inf"):
+        tl.store(pick + TOKEN, NO_TOKEN)
+        tl.store(pick + TOP_COUNT, 0)
+        return
+
+    sharpness = load_float(draw + SHARPNESS)
+    if sharpness > 0:
+        top_k, top_p = tl.load(draw + TOP_K), load_float(draw + TOP_P)
+        listed = _list_top(source, size, top_k, peak, values, ids)
+        floor = tl.full((), LOWEST, tl.float32)
+        if top_k > 0:
+            floor = _cutoff(values, listed, top_k, peak, 0.0)
+        if top_p < 1:
+            target = tl.maximum(top_p * _mass(values, listed, floor, peak, sharpness), 1.0)
+            floor = tl.maximum(floor, _cutoff(values, listed, target, peak, sharpness))
+        token = _race(draw, values, ids, listed, floor, peak, sharpness)
+    tl.store(pick + TOKEN, token)
+    if tl.load(draw + LOGPROBS) >= 0:
+        _report(raw, size, token, tl.load(draw + LOGPROBS), values, ids, pick)
+
+
+@kernel
+def _load(values: Value, start: Value, count: Value) -> Value:
+    index = start + tl.arange(0, LANES)
+    return index, tl.load(values + index, index < count, float("-inf"))
+
+
+@kernel
+def _adjust(raw: Value, size: Value, changes: Value, count: Value, adjusted: Value) -> None:
+    for start in range(0, size, LANES):
+        index, lanes = _load(raw, start, size)
+        tl.store(adjusted + index, lanes, index < size)
+    tl.debug_barrier()
+    for start in range(0, count, LANES):
+        index = start + tl.arange(0, LANES)
+        change, inside = changes + index * CHANGE_WORDS, index < count
+        token, penalty = tl.load(change + CHANGED_TOKEN, inside, 0), load_float(change + PENALTY, inside)
+        old = tl.load(raw + token)
+        new = tl.where(old > 0, old / penalty, old * penalty) + load_float(change + SHIFT, inside)
+        tl.store(adjusted + token, new, inside)
+    tl.debug_barrier()
+
+
+@kernel
+def _winner(scores: Value, labels: Value) -> Value:
+    """The greatest score, and the lowest label that has it."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, labels, 2**31 - 1))
+
+
+@kernel
+def _best(values: Value, count: Value) -> Value:
+    """The greatest value and its first index. NaN is never the greatest."""
+    best, where = tl.full((LANES,), float("-inf"), tl.float32), tl.zeros((LANES,), tl.int32)
+    for start in tl.range(0, count, LANES, loop_unroll_factor=4):
+        index, lanes = _load(values, start, count)
+        best, where = tl.where(lanes > best, lanes, best), tl.where(lanes > best, index, where)
+    return _winner(best, where)
+
+
+@kernel
+def _mass(values: Value, count: Value, floor: Value, peak: Value, sharpness: Value) -> Value:
+    """The odds, relative to the peak, of the values at or over `floor`. Sharpness 0 counts them."""
+    sums = tl.zeros((LANES,), tl.float32)
+    for start in range(0, count, LANES):
+        _, lanes = _load(values, start, count)
+        sums += tl.where(lanes >= floor, tl.exp((lanes - peak) * sharpness), 0.0)
+    return tl.sum(sums)
+
+
+@kernel
+def _cutoff(values: Value, count: Value, target: Value, peak: Value, sharpness: Value) -> Value:
+    """The greatest floor whose mass reaches `target`, built bit by bit; LOWEST if there is none."""
+    floor, rank = tl.full((), LOWEST, tl.float32), tl.full((), -(2**31), tl.int64)
+    for bit in range(31, -1, -1):
+        trial_rank = rank + (tl.full((), 1, tl.int64) << bit)
+        bits = tl.where(trial_rank >= 0, trial_rank, -(2**31) - trial_rank)  # floats are sign and magnitude
+        trial = bits.to(tl.int32).to(tl.float32, bitcast=True)
+        if _mass(values, count, trial, peak, sharpness) >= target:
+            floor, rank = trial, trial_rank
+    return floor
+
+
+@kernel
+def _list_top(source: Value, size: Value, k: Value, peak: Value, values: Value, ids: Value) -> Value:
+    """List, in id order, the `k` greatest finite logits and a few more. With k = 0, list them all."""
+    floor = tl.full((), LOWEST, tl.float32)
+    tl.debug_barrier()
+    if k > 0:  # k logits at least reach the kth greatest of the lanes' peaks
+        peaks = tl.full((LANES,), float("-inf"), tl.float32)
+        for start in tl.range(0, size, LANES, loop_unroll_factor=4):
+            peaks = tl.maximum(peaks, _load(source, start, size)[1])
+        tl.store(values + tl.arange(0, LANES), peaks)
+        tl.debug_barrier()
+        floor = _cutoff(values, LANES, k, peak, 0.0)
+        tl.debug_barrier()
+    listed = tl.zeros((), tl.int32)
+    for start in range(0, size, LANES):
+        index, lanes = _load(source, start, size)
+        kept = (lanes >= floor).to(tl.int32)
+        place = listed + tl.cumsum(kept) - 1
+        tl.store(values + place, lanes, kept == 1)
+        tl.store(ids + place, index, kept == 1)
+        listed += tl.sum(kept)
+    tl.debug_barrier()
+    return listed
+
+
+@kernel
+def _race(
+    draw: Value, values: Value, ids: Value, count: Value, floor: Value, peak: Value, sharpness: Value
+) -> Value:
+    """Apply the floor and min-p, and return the id with the greatest odds / noise (see `noise`)."""
+    key, min_p = tl.load((draw + NOISE_KEY).to(tl.pointer_type(tl.int64))), load_float(draw + MIN_P)
+    best, winner = tl.full((LANES,), float("-inf"), tl.float32), tl.zeros((LANES,), tl.int32)
+    for start in range(0, count, LANES):
+        index, lanes = _load(values, start, count)
+        token = tl.load(ids + index, index < count, 0)
+        bits = token_hash(key, token.to(tl.int64))
+        # -log(1 - u), without losing the small values of u, which are the ones that win.
+        u, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((2**32 - bits).to(tl.float32) - 0.5) * 2.0**-32
+        wait = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(rest))
+        odds = tl.exp((lanes - peak) * sharpness)
+        score = tl.where((lanes >= floor) & (odds >= min_p), odds / wait, float("-inf"))
+        best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
+    return _winner(best, winner)[1]
+
+
+@kernel
+def _report(
+    raw: Value, size: Value, token: Value, wanted: Value, values: Value, ids: Value, pick: Value
+) -> None:
+    """The model's own log-probabilities of `token` and of the `wanted` likeliest."""
+    peak, _ = _best(raw, size)
+    log_total = tl.log(_mass(raw, size, LOWEST, peak, 1.0))
+    tl.store(pick + LOGPROB, (tl.load(raw + token) - peak - log_total).to(tl.int32, bitcast=True))
+    listed = tl.zeros((), tl.int32)
+    if wanted > 0:
+        listed = _list_top(raw, size, wanted, peak, values, ids)
+    tl.store(pick + TOP_COUNT, tl.minimum(wanted, listed))
+    for rank in range(tl.minimum(wanted, listed)):
+        value, place = _best(values, listed)
+        tl.store(pick + TOP_TOKENS + rank, tl.load(ids + place))
+        tl.store(pick + TOP_LOGPROBS + rank, (value - peak - log_total).to(tl.int32, bitcast=True))
+        tl.store(values + place, float("-inf"))
+        tl.debug_barrier()

@@ -1,0 +1,47 @@
+"""Tile shapes and launch options: the one place to tune the kernels."""
+
+from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+BLOCK_SIZE = 64  # tokens in a KV block; a multiple of every key tile
+KEY_TILE_BYTES = 16 << 10
+
+
+class Chip(NamedTuple):
+    processors: int
+    generation: int  # the major compute capability
+
+
+def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: int = 0) -> dict[str, int]:
+    """Narrow tiles when that is what keeps every processor reading weights. `head_size` asks for a head.
+
+    Results are the same for every bucket only while DEPTH depends on nothing but weights and chip,
+    and ROWS stays under 64, from where Hopper multiplies with another instruction.
+    """
+    tile_rows = 16 if rows <= 16 else 32
+    columns = 64 if cdiv(rows, tile_rows) * cdiv(outputs, 64) >= chip.processors else 16
+    # Triton uses tensor cores from Ampere on, for 16 bits. Without them a deep tile spills registers.
+    depth = 128 if itemsize == 2 and chip.generation >= 8 else 32
+    if head_size:  # one shape for every bucket, because the order of the head's norm follows the shape
+        tile_rows, columns = 16, max(16, next_power_of_2(head_size))
+        depth = max(16, min(depth, 64 * depth // columns))
+    return {
+        "ROWS": tile_rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "num_warps": 4,
+        "num_stages": 5 if tile_rows == columns == 16 else 3,
+        "enable_fp_fusion": False,  # or the compiler could round differently for each shape
+    }
+
+
+def attention_tile(group: int, head_size: int, itemsize: int) -> dict[str, int]:
+    dimensions = max(16, next_power_of_2(head_size))
+    return {
+        "QUERIES": max(16, next_power_of_2(group)),
+        "KEYS": min(BLOCK_SIZE, max(16, KEY_TILE_BYTES // (dimensions * itemsize))),
+        "DIMENSIONS": dimensions,
+        "num_warps": 4,
+        "num_stages": 2,
+    }

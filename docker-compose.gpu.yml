@@ -1,0 +1,26 @@
+# The same service on an NVIDIA GPU. To use it, put this line in .env:
+#   COMPOSE_FILE=docker-compose.gpu.yml
+services:
+  gptserve:
+    extends:
+      file: docker-compose.yml
+      service: gptserve
+    image: gptserve-gpu # its own name, so that an image built for the CPU is not reused
+    pull_policy: build
+    build:
+      args:
+        TORCH_SOURCE: ""
+        SYSTEM_PACKAGES: gcc libc6-dev
+    environment:
+      - GPTSERVE_DEVICE=cuda # fail, and do not quietly use the CPU, if the GPU is not visible
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+
+volumes:
+  kernels:
+  hub:
