@@ -1,12 +1,13 @@
 """Small models for tests."""
 
-import re
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.loading import load_model
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.weights import weight_shapes
@@ -45,33 +46,7 @@ def reciting_model(script, tokenizer=None, context=64, eos_ids=()):
     return Model("reciter", config, weights, tokenizer, GenerationDefaults(eos_ids=eos_ids))
 
 
-AUTHORS_NAMES = {
-    r"^tok(en)?_emb": "embedding",
-    r"^pos_emb": "positions",
-    r"^blocks": "layers",
-    r"^ln_f": "final_norm",
-    r"ln1": "attention_norm",
-    r"ln2": "mlp_norm",
-    r"attn\.qkv(_proj)?": "qkv",
-    r"attn\.out(_proj)?": "attention_out",
-    r"ff(\.net)?\.0": "mlp_in",
-    r"ff(\.net)?\.2": "mlp_out",
-}
-AUTHORS_OPTIONS = {
-    "learned": {"width": 48, "head_size": 12, "mlp_width": 192, "activation": "relu", **BIASES},
-    "sinusoidal": {"width": 64, "head_size": 16, "mlp_width": 256, "positions": "sinusoidal"}
-    | {"tied": True, "mlp_bias": True, "norm_bias": True},
-}
-
-
 def authors_model(name):
     """A from-scratch model in data/, and the outputs of its author's own class."""
-    config = ModelConfig(vocab_size=65, context=32, layers=2, heads=4, kv_heads=4, **AUTHORS_OPTIONS[name])
-    renamed = {}
-    for key, tensor in torch.load(DATA / name / "checkpoint.pt", weights_only=True).items():
-        for theirs, ours in AUTHORS_NAMES.items():
-            key = re.sub(theirs, ours, key)
-        renamed[key] = tensor
-    weights = {key: renamed[key] for key in weight_shapes(config)}
-    model = Model(name, config, weights, None, GenerationDefaults())
-    return model, load_file(DATA / name / "expected.safetensors")
+    settings = ImportSettings(reference=DATA / name / "expected.safetensors", tokenizer="none")
+    return load_model(DATA / name / "checkpoint.pt", settings), load_file(settings.reference)

@@ -113,6 +113,7 @@ def server_process(*arguments, command=GPTSERVE, **popen):
                 assert line, log
                 log += line
             with httpx.Client(base_url=ready[1], timeout=60, trust_env=False) as client:
+                client.startup_log = log
                 yield process, client
         finally:
             process.kill()

@@ -9,8 +9,11 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import gptserve
 from gptserve_model.devices import usable_cores
+from tests.models import DATA
 from tests.running import GPTSERVE, server_process
 
 
@@ -65,6 +68,15 @@ def test_train_then_eval(tmp_path):
     before = out.read_bytes()
     assert "--overwrite" in run(*command, "--seed", 1).stderr
     assert out.read_bytes() == before
+
+
+def test_import_writes_a_checkpoint_that_needs_no_options(tmp_path):
+    theirs, out = DATA / "learned", tmp_path / "mine.safetensors"
+    options = ["--reference", theirs / "expected.safetensors", "--tokenizer", "none", "--out", out]
+    assert "matches the reference" in run("import", theirs / "checkpoint.pt", *options).stderr
+    greedy = load_file(theirs / "expected.safetensors")["greedy"][0].tolist()
+    with gptserve.load(out) as model:
+        assert model.generate(greedy[:8], temperature=0, max_new_tokens=92).token_ids == greedy[8:]
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_a_step_mixes_prompts_and_decoding_of_many_rows(backend):
 def test_stale_kv_is_never_read(shape, dtype, backend):
     if dtype == "float16" and backend != "cuda":
         pytest.skip("float16 is for GPUs")
-    with open_runner(random_model(**SHAPES[shape]), backend, dtype=dtype, max_batch=8) as runner:
+    with open_runner(random_model(**SHAPES[shape]), backend, dtype=dtype, max_batch=23) as runner:
         clean = all_logits(runner, TOKENS, 23)
         torch.as_tensor(runner.pool).view(torch.int16).fill_(-1)  # NaN in every format
         assert np.array_equal(all_logits(runner, TOKENS, 23), clean)

@@ -14,6 +14,7 @@ from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.engine.startup import start_engine
 from gptserve_model.errors import GptserveError, describe
+from gptserve_model.importing.settings import ImportSettings
 
 Prompt = str | list[int]
 
@@ -23,10 +24,12 @@ class LanguageModel:
 
     def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
         try:
+            names = settings.keys() & ImportSettings.model_fields.keys()
+            importing = ImportSettings(**{name: settings.pop(name) for name in names})
             checked = RunnerSettings(**settings)
         except ValidationError as error:
             raise GptserveError(describe(error)) from None
-        self._engine = start_engine(model, checked, max_queue=None)
+        self._engine = start_engine(model, importing, checked, max_queue=None)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @property

@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError, describe
@@ -25,7 +27,7 @@ def save_checkpoint(model: Model, path: Path) -> None:
     }
     if model.tokenizer:
         metadata["tokenizer"] = model.tokenizer.definition
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in model.weights.items()}
+    tensors = {name: _standalone(tensor) for name, tensor in model.weights.items()}
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -43,13 +45,23 @@ def save_checkpoint(model: Model, path: Path) -> None:
             os.close(folder)
 
 
+def _standalone(tensor: Tensor) -> Tensor:
+    """safetensors refuses views and shared memory."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether we wrote this file, in any version of the format."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            return "gptserve_format" in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
 def load_checkpoint(path: Path) -> Model:
     weights, metadata = read_safetensors(path)
     version = metadata.get("gptserve_format")
-    if version is None:
-        raise ModelError(
-            "it holds tensors but is not a gptserve checkpoint; for a Hugging Face model, give its folder"
-        )
     if version != str(FORMAT_VERSION):
         raise ModelError(
             f"it has format {version!r} and this gptserve reads {FORMAT_VERSION}; upgrade gptserve"
@@ -75,8 +87,6 @@ def read_safetensors(path: Path) -> tuple[Weights, dict[str, str]]:
             cause = "is empty"
         elif start.startswith(b"version https://git-lfs"):
             cause = "is a Git LFS pointer; fetch the real file with `git lfs pull`"
-        elif start.startswith(b"PK\x03\x04"):
-            cause = "was written by torch.save; only safetensors files can be loaded"
         else:
             cause = f"is cut short or is not a safetensors file ({error})"
         raise ModelError(f"{path.name} {cause}") from None

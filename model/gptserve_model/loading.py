@@ -4,9 +4,11 @@ import re
 from os import PathLike, fspath
 from pathlib import Path
 
-from gptserve_model.checkpoint import load_checkpoint
-from gptserve_model.errors import ModelError
+from gptserve_model.checkpoint import is_checkpoint, load_checkpoint
+from gptserve_model.errors import GptserveError, ModelError
+from gptserve_model.importing.foreign import import_checkpoint
 from gptserve_model.importing.huggingface import download, load_folder
+from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.model import Model
 
 BUNDLED = "shakespeare"
@@ -14,21 +16,28 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf")
 
 
-def load_model(source: str | PathLike[str] | None = None) -> Model:
+def load_model(source: str | PathLike[str] | None = None, importing: ImportSettings | None = None) -> Model:
     """Every failure is a ModelError that names `source`."""
     name = fspath(source or BUNDLED)
     path = Path(name).expanduser()
+    importing = importing or ImportSettings()
     try:
+        if path.is_file() and not is_checkpoint(path):
+            return import_checkpoint(path, importing)
+        if path.suffix in FILE_SUFFIXES and not path.exists():
+            raise ModelError("there is no such file")
+        if given := importing.model_dump(exclude_defaults=True):
+            raise ModelError(f"{flag(next(iter(given)))} is only for a checkpoint file that other code saved")
         if path.is_file():
             return load_checkpoint(path)
         if name == BUNDLED and not (path / "config.json").exists():
             return load_checkpoint(_bundled_path())
         if path.is_dir():
             return load_folder(path, path.resolve().name)
-        if isinstance(source, str) and HUB_NAME.fullmatch(name) and path.suffix not in FILE_SUFFIXES:
+        if isinstance(source, str) and HUB_NAME.fullmatch(name):
             return load_folder(download(name), name)
         raise ModelError("there is no such file or folder")
-    except (ModelError, OSError) as error:
+    except (GptserveError, OSError) as error:
         raise ModelError(f"cannot load {name}: {error}") from None
 
 

@@ -72,8 +72,8 @@ class Tokenizer:
 
     def piece(self, id_: int, first: bool = False) -> bytes:
         """What this token adds to a text. As a text's `first` token, it may lose a leading space."""
-        if first and self._is_text(id_):
-            return str(self._inner.decode([id_])).encode()
+        if first and "\ufffd" not in (text := str(self._inner.decode([id_]))):
+            return text.encode()
         if id_ not in self._pieces:
             self._pieces[id_] = self._spell(id_)
         return self._pieces[id_]

@@ -11,6 +11,20 @@ from gptserve_model.errors import ModelError
 Weights = dict[str, Tensor]
 
 
+class Converted(Weights):
+    """Weights in another precision, one at a time as they are read, so that a model is not held twice."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        super().__init__(weights)
+        self._dtype = dtype
+
+    def __getitem__(self, name: str) -> Tensor:
+        return super().__getitem__(name).to(self._dtype)
+
+    def get(self, name: str) -> Tensor | None:  # type: ignore[override]
+        return self[name] if name in self else None  # noqa: SIM401
+
+
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Name and shape of every stored tensor. Matrices are [outputs, inputs]."""
     shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (config.vocab_size, config.width)}

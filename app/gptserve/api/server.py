@@ -13,6 +13,7 @@ from gptserve.api.settings import ServerSettings
 from gptserve.engine.engine import Engine
 from gptserve.engine.startup import start_engine
 from gptserve_model.errors import GptserveError
+from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they close first
@@ -48,9 +49,9 @@ class Server(uvicorn.Server):
         self._engine.close()
 
 
-def serve(model: str | None, settings: ServerSettings) -> None:
+def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
     with bind(settings.host, settings.port) as listener:
-        engine = start_engine(model, settings, settings.max_queue)
+        engine = start_engine(model, importing, settings, settings.max_queue)
         gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
         Server(engine, settings.drain_seconds).run([listener])
     if engine.status == "failed":

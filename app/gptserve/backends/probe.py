@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gptserve.backends.reference import sample
 from gptserve.backends.runner import Chunk, Draw, Runner
 from gptserve_model.model import Model
 from gptserve_model.torch_ops import TorchOps
 from gptserve_model.transformer import forward
+from gptserve_model.weights import Converted
 
 PROBE_TOKENS = 24  # prefilled with the wider tiles, and then one is decoded with the narrower
 # Relative error of the centred logits. Rounding stays well under these, and a wrong kernel is near 1.
@@ -19,23 +19,16 @@ class ProbeError(Exception):
     pass
 
 
-class _Widened(dict[str, Tensor]):
-    """Float32 one tensor at a time, so that a large model is not held twice."""
-
-    def __getitem__(self, name: str) -> Tensor:
-        return super().__getitem__(name).float()
-
-    def get(self, name: str) -> Tensor | None:  # type: ignore[override]
-        return self[name] if name in self else None  # noqa: SIM401
-
-
 def check(runner: Runner, model: Model) -> None:
     """Raise unless the runner's logits and draws agree with plain torch's, in float32 on the CPU."""
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=min(PROBE_TOKENS, config.context))
     with torch.inference_mode():
         ops = TorchOps(
-            config, _Widened(model.serving_weights()), torch.tensor(tokens), torch.arange(len(tokens))
+            config,
+            Converted(model.serving_weights(), torch.float32),
+            torch.tensor(tokens),
+            torch.arange(len(tokens)),
         )
         expected = forward(config, ops).numpy()
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gptserve.cli import evaluate, generate, serve, train
+from gptserve.cli import evaluate, generate, importer, serve, train
 from gptserve_model.errors import GptserveError
 
 
@@ -20,6 +20,7 @@ def main() -> None:
     app.command("serve")(serve.run)
     app.command("generate")(generate.run)
     app.command("train")(train.run)
+    app.command("import")(importer.run)
     app.command("eval")(evaluate.run)
 
     logging.basicConfig(format="%(message)s")

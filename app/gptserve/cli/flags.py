@@ -3,17 +3,19 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from gptserve_model.errors import GptserveError, first_problem
+from gptserve_model.importing.settings import flag
 
 Command = Callable[..., None]
 MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
-METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON"}
+METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON", "Path": "FILE"}
 
 
 def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[[Command], Command]:
@@ -27,7 +29,7 @@ def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[
                 values[parameter] = kind(**given)
             except ValidationError as error:
                 field, message = first_problem(error)
-                raise GptserveError(f"{_flag(field or parameter)}: {message}") from None
+                raise GptserveError(f"{flag(field or parameter)}: {message}") from None
             command(**values)
 
         kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
@@ -39,10 +41,6 @@ def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[
     return decorate
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
     """Values stay text here: pydantic converts and checks them, as it does for the other interfaces."""
     kind: Any = (
@@ -50,7 +48,7 @@ def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
     )
     default = f" [default: {field.default}]" if field.default else ""
     option = typer.Option(
-        _flag(name),
+        flag(name),
         help=f"{field.description}{default}",
         metavar=None if kind is bool else _metavar(field.annotation),
         envvar=f"GPTSERVE_{name.upper()}" if env else None,
@@ -63,6 +61,8 @@ def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
 def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    if type(None) in get_args(annotation):
+    if get_origin(annotation) is Annotated:
         return _metavar(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return "|".join(_metavar(part) for part in get_args(annotation) if part is not NoneType)
     return METAVARS.get(annotation.__name__, "TEXT")

@@ -11,10 +11,12 @@ import gptserve
 from gptserve.backends.settings import RunnerSettings
 from gptserve.cli.flags import MODEL_HELP, flags
 from gptserve.engine.options import GenerationOptions
+from gptserve_model.importing.settings import ImportSettings
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@flags("importing", ImportSettings)
 @flags("settings", RunnerSettings)
 @flags("options", GenerationOptions)
 def run(
@@ -24,9 +26,10 @@ def run(
     *,
     options: GenerationOptions,
     settings: RunnerSettings,
+    importing: ImportSettings,
 ) -> None:
     """Stream a continuation to the terminal, with no server."""
-    with gptserve.load(model, **dict(settings)) as loaded:
+    with gptserve.load(model, **dict(settings), **dict(importing)) as loaded:
         if as_json or options.logprobs is not None:
             print(json.dumps(loaded.generate(prompt, **dict(options)), default=vars))
             return

@@ -6,23 +6,20 @@ from typing import Annotated
 import typer
 
 from gptserve.cli.flags import flags
-from gptserve_model.errors import GptserveError
+from gptserve.cli.output import Out, Overwrite, check_output
 from gptserve_model.training.settings import TrainSettings
 
 
 @flags("settings", TrainSettings)
 def run(
     texts: Annotated[list[Path], typer.Argument(help="UTF-8 text files, or folders of .txt and .md files.")],
-    out: Annotated[Path, typer.Option(help="The checkpoint to write, ending in .safetensors.")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+    out: Out,
+    overwrite: Overwrite = False,
     *,
     settings: TrainSettings,
 ) -> None:
     """Train a character-level model on your text, keeping the best by validation loss."""
-    if out.suffix != ".safetensors" or out.is_dir():
-        raise GptserveError(f"--out {out} must be a file name that ends in .safetensors")
-    if out.exists() and not overwrite:
-        raise GptserveError(f"{out} exists; choose another --out, or give --overwrite")
+    check_output(out, overwrite)
 
     from rich.console import Console
     from rich.progress import Progress

@@ -8,16 +8,20 @@ from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
+from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
 
 log = logging.getLogger(__name__)
 
 
 def start_engine(
-    source: str | PathLike[str] | None, settings: RunnerSettings, max_queue: int | None
+    source: str | PathLike[str] | None,
+    importing: ImportSettings,
+    settings: RunnerSettings,
+    max_queue: int | None,
 ) -> Engine:
     started = time.monotonic()
-    model = load_model(source)
+    model = load_model(source, importing)
     engine = Engine(model.info, create_runner(model, settings), max_queue)
     try:
         _warm_up(engine)

@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +52,27 @@ OTHER_TOKENIZER_FILES = ["vocab.json", "tokenizer.model"]
 
 def download(name: str) -> Path:
     """The cached folder of a hub model. The weights are fetched only if the config is one we can run."""
-    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import, and seldom needed
-
+    read_config(_read_json(download_file(name, "config.json")))
     files = ["*config.json", "tokenizer.json", "model*.safetensors*", *OTHER_TOKENIZER_FILES]
+    with _hub(name) as hub:
+        return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+
+
+def download_file(name: str, file: str) -> Path:
+    with _hub(name) as hub:
+        return Path(hub.hf_hub_download(name, file))
+
+
+@contextmanager
+def _hub(name: str) -> Iterator[Any]:
+    import huggingface_hub  # slow to import, and seldom needed
+
     try:
-        read_config(_read_json(Path(hf_hub_download(name, "config.json"))))
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
-    except ModelError:
-        raise
+        yield huggingface_hub
     except Exception as error:  # the hub's own errors, and its HTTP client's
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"it is no file or folder, and the Hugging Face hub did not supply it: {reason}"
+            f"{name} is no file or folder, and the Hugging Face hub did not supply it: {reason}"
         ) from None
 
 

@@ -43,7 +43,6 @@ def train(sources: Sequence[Path], out: Path, settings: TrainSettings) -> Iterat
     defaults = GenerationDefaults(eos_ids=(corpus.eos_id,))
     weights = {name: tensor.to(device).requires_grad_() for name, tensor in initial_weights(config).items()}
     optimizer = Optimizer(weights)
-    out.parent.mkdir(parents=True, exist_ok=True)
 
     started, progress, evaluated, best = time.monotonic(), 0.0, 0, math.inf
     for step in itertools.count(1):

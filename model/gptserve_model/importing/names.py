@@ -1,0 +1,51 @@
+"""What the names that authors give to tensors and settings usually mean."""
+
+import re
+
+MEANINGS = {
+    "heads": r"(n|num|nb|no|number)?(of)?(att|attn|attention|q|query)?heads?(count|num|number)?|nh",
+    "kv_heads": r"(n|num)?(kv|keyvalue)(heads?|groups)",
+    "head_size": r"head(size|dim)|d(head|k|v)|dimhead",
+    "width": r"(n|d|dim|num)?(embd|embed|emb|embedding|model)s?(dim|size|dimension)?"
+    r"|dim|width|hidden(size|dim)",
+    "mlp_width": r"(d|dim|n)?(ff|ffn|mlp|feedforward|inner|intermediate)(hidden)?(dim|size|width)?",
+    "layers": r"(n|num|nb|no|number)?(of)?(hidden|decoder|transformer)?(layers?|blocks)(count|num)?|depth",
+    "vocab_size": r"(n|num|d)?vocab(ulary)?(size|len)?|(n|num)tokens?",
+    "context": r"blocksize|(n|max)?(ctx|context|seq|sequence)(len|length|size|window)?|maxlen(gth)?"
+    r"|(n|max)pos(itions?)?(embeddings)?",
+    "activation": r"(hidden|mlp|ffn)?act(ivation)?(fn|func|function)?",
+    "norm_eps": r"(layer|rms)?(norm|ln)eps(ilon)?",
+    "rotary_base": r"(rope|rotary)(theta|base)",
+    "dropout": r".*(drop|dropout)(rate|p|prob|ratio)?",
+    "device": r"device",
+}
+
+
+def meaning(name: str) -> str | None:
+    """The quantity that a setting called `name` holds, in any style of spelling."""
+    plain = name.lower().replace("_", "")
+    if plain in (
+        "model",
+        "head",
+        "layer",
+        "seq",
+        "sequence",
+        "vocab",
+        "embedding",
+        "embed",
+        "emb",
+        "mlp",
+        "ffn",
+    ):
+        return None  # things, not sizes
+    return next((quantity for quantity, pattern in MEANINGS.items() if re.fullmatch(pattern, plain)), None)
+
+
+def words(name: str) -> list[str]:
+    """`blocks.0.selfAttn.wq` is blocks, 0, self, attn, w, q."""
+    found = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+    return [part for word in found for part in re.sub(r"^([wb])([qkv]+|o)$", r"\1 \2", word).split()]
+
+
+def natural_order(name: str) -> list[str]:
+    return [word.zfill(9) if word.isdigit() else word for word in words(name)]

@@ -1,0 +1,71 @@
+"""Reads a .py file or a notebook, and keeps the statements that only define things."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Any
+
+from gptserve_model.errors import ModelError
+
+SHELL_OR_MAGIC = re.compile(r"^([ \t]*)(?:![a-zA-Z]|%{1,2}[a-z]\w+\b(?![ \t]*[)\],])).*", re.MULTILINE)
+PURE_CALLS = re.compile(
+    r"int|float|bool|str|len|min|max|round|abs|dict|tuple|getattr|hasattr|math\.\w+|torch\.device"
+    r"|torch\.(cuda|backends\.mps)\.is_available|(\w+\.)?(SimpleNamespace|Namespace|namedtuple|TypeVar|getLogger)"
+    r"|\w*(Config|Configuration|Args|Params|Hyperparameters|Settings)"
+)
+
+
+def parse(path: Path) -> list[ast.stmt]:
+    """A notebook's cells are read in order, and one that is not Python is passed over."""
+    try:
+        if path.suffix != ".ipynb":
+            return _parse(decode_source(path.read_bytes()))
+        cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    except SyntaxError as error:
+        raise ModelError(
+            f"{path.name} is not valid Python at line {error.lineno or 1}: {error.msg}"
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{path.name} cannot be read as UTF-8 Python or as a notebook: {error}") from None
+    statements = []
+    for cell in cells:
+        try:
+            statements += _parse("".join(cell["source"]))
+        except SyntaxError:
+            continue
+    return statements
+
+
+def _parse(text: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(text).body
+    except SyntaxError:
+        return ast.parse(SHELL_OR_MAGIC.sub(r"\1pass", text)).body
+
+
+def is_definition(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        return statement.value is not None and is_constant(statement)
+    return isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
+
+
+def is_constant(node: ast.AST) -> bool:
+    """Whether it calls nothing but arithmetic and the constructors of settings."""
+    return all(PURE_CALLS.fullmatch(ast.unparse(n.func)) for n in ast.walk(node) if isinstance(n, ast.Call))
+
+
+def constructor_keywords(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
+    """The keywords with which the script itself calls its classes, as in `model = GPT(heads=8)`."""
+    classes = {statement.name for statement in statements if isinstance(statement, ast.ClassDef)}
+    for statement in statements:
+        for node in () if isinstance(statement, ast.ClassDef) else ast.walk(statement):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in classes:
+                yield from ((k.arg, k.value) for k in node.keywords if k.arg and is_constant(k.value))
+
+
+def names_used(statements: list[ast.stmt]) -> set[str]:
+    nodes: list[Any] = [node for statement in statements for node in ast.walk(statement)]
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}

@@ -1,0 +1,82 @@
+"""The importer's side: starts the worker and reads what it found."""
+
+import ast
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gptserve_model
+from gptserve_model.errors import ModelError
+from gptserve_model.importing.assembly import head_counts
+from gptserve_model.importing.matching import Reference
+from gptserve_model.importing.roles import Roles
+from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
+
+log = logging.getLogger(__name__)
+TIMEOUT_SECONDS = 600
+
+
+def run_source(
+    checkpoint: Path, roles: Roles, settings: ImportSettings, context: int | None, text_ids: list[int]
+) -> tuple[Reference, int | None]:
+    """The class's logits on random input, and the context length as far as it is now known."""
+    file, colon, class_name = (settings.source or "").rpartition(":")
+    if not (colon and class_name.isidentifier()):  # no class, though perhaps a drive letter
+        file, class_name = settings.source or "", ""
+    source = Path(file).expanduser().resolve(strict=True)
+    counts = [settings.heads] if settings.heads else head_counts(roles)
+    sizes = {"vocab_size": len(roles.embedding), "width": roles.width, "layers": len(roles.layers)}
+    sizes["mlp_width"] = roles.layers[0].mlp_out.weight.shape[1]
+    job = Job(
+        checkpoint=checkpoint.resolve(),
+        source=source,
+        class_name=class_name or None,
+        roots=[source.parent, Path.cwd(), source.parent.parent],
+        given=dict(map(_assignment, settings.set)),
+        known=sizes
+        | ({"context": context} if context else {})
+        | ({"heads": counts[0]} if len(counts) == 1 else {}),
+        head_counts=counts,
+        longest_context=None if roles.positions is None else len(roles.positions),
+        text_ids=text_ids,
+    )
+    search_path = [
+        str(Path(gptserve_model.__file__).parents[1]),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(search_path)}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        folder = Path(name)  # also the working folder, so that a stray write lands here
+        (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
+        try:
+            process = subprocess.run(
+                [sys.executable, "-B", "-m", f"{__package__}.worker"], cwd=folder, env=environment,
+                stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS,
+            )  # fmt: skip
+        except subprocess.TimeoutExpired:
+            raise ModelError(f"the class in {source.name} did not finish in {TIMEOUT_SECONDS} s") from None
+        if not (folder / OUTCOME_FILE).exists():
+            last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ModelError(f"running {source.name} ended with status {process.returncode}: {last_line}")
+        outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_bytes())
+        if outcome.error:
+            raise ModelError(outcome.error)
+        for note in outcome.notes:
+            log.info("%s", note)
+        reference = Reference.read(folder / REFERENCE_FILE, len(roles.embedding))
+        return Reference(reference.ids.clone(), reference.logits.clone()), outcome.context
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier()):
+        raise ModelError(f"--set {text}: write it as name=value")
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name, value
