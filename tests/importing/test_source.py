@@ -199,3 +199,58 @@ FAULTS = {
 def test_a_refusal_says_what_was_seen(seen, trained, tmp_path):
     with pytest.raises(ModelError, match=seen):
         through_source(tmp_path, trained, WITH_DEFAULTS.replace(*FAULTS[seen]), heads=8)
+
+
+FROM_CONFIG = gpt("cfg", "cfg.vocab_size", "cfg.width", "cfg.n_heads", "cfg.seq_len")
+UNSURE = {
+    "two models": WITH_DEFAULTS + "a = GPT(9, n_heads=8)\nb = GPT(9, n_heads=2)",
+    "two presets": WITH_DEFAULTS + "A = {'n_heads': 8}\nB = {'n_heads': 2}",
+    "a copied placeholder": WITH_DEFAULTS + "n_heads = ask()\nkeywords = dict(n_heads=n_heads)",
+    "a changed attribute": BLOCK + FROM_CONFIG + "class Config:\n n_heads = 4\nc = Config()\nc.n_heads = 8",
+    "parsed arguments": BLOCK + FROM_CONFIG.replace("self, cfg", "self") + "cfg = parser.parse_args()",
+    "keywords that are read": BLOCK + gpt("vocab_size, **more", "vocab_size", 32, "more.get('heads', 4)", 16),
+    "keywords that are passed on": WITH_DEFAULTS
+    + "class WrappedGPT(GPT):\n def __init__(self, vocab_size, **more):\n"
+    + "  super().__init__(vocab_size, d_model=32, seq_len=16, **more)",
+}
+
+
+@pytest.mark.parametrize("case", UNSURE)
+def test_a_head_count_that_the_code_leaves_open_is_asked_for(case, trained, tmp_path):
+    with pytest.raises(ModelError, match="--heads N"):
+        through_source(tmp_path, trained, UNSURE[case])
+
+
+def test_an_item_that_is_set_later_counts_and_a_lambda_is_a_definition(trained, tmp_path):
+    code = WITH_DEFAULTS.replace("nn.ReLU()", "make()") + "make = lambda: nn.ReLU()\n"
+    code += "sizes = {'n_heads': 2}\nsizes['n_heads'] = 8"
+    assert_same_model(through_source(tmp_path, trained, code), trained)
+
+
+@pytest.mark.parametrize(
+    ("default", "use", "answer"),
+    [
+        ("act=nn.GELU", "act()", "act=relu"),
+        ("kind='soft'", "nn.GELU() if kind == 'soft' else nn.ReLU()", "kind=hard"),
+    ],
+)
+def test_a_default_that_is_a_class_or_a_string_proves_nothing(default, use, answer, trained, tmp_path):
+    code = WITH_DEFAULTS.replace("seq_len=128", f"seq_len=128, {default}").replace(
+        "        self.head =", f"        for i in (0, 1): self.blocks[i].mlp[1] = {use}\n        self.head ="
+    )
+    code += "model = GPT(9, act=nn.ReLU)"
+    with pytest.raises(ModelError, match=f"--set {answer.partition('=')[0]}="):
+        through_source(tmp_path, trained, code, heads=8)
+    assert_same_model(through_source(tmp_path, trained, code, heads=8, set=[answer]), trained)
+
+
+def test_a_class_that_takes_time_first_and_requires_a_mask(trained, tmp_path):
+    code = BLOCK.replace("self, x", "self, x, mask").replace("is_causal=True", "attn_mask=mask")
+    code += gpt(*ARGUMENTS).partition("    def forward")[0]
+    code += """
+    def forward(self, src, src_mask):
+        x = self.tok(src.T) + self.pos(torch.arange(len(src)))
+        x = self.blocks[1](self.blocks[0](x, src_mask), src_mask)
+        return self.head(self.blocks[2](x)).transpose(0, 1)
+"""
+    assert_same_model(through_source(tmp_path, trained, code, heads=8), trained)

@@ -1,5 +1,6 @@
 """Constructs the author's class with the right arguments, and loads the checkpoint into it."""
 
+import ast
 import inspect
 import re
 from dataclasses import dataclass, field
@@ -7,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.names import meaning
 from gptserve_model.importing.reading import Saved
+from gptserve_model.importing.source import filtering
 from gptserve_model.importing.source.job import Job
 from gptserve_model.importing.source.loader import MISSING, UserCode
 
@@ -21,6 +24,7 @@ SETTINGS_CLASS = re.compile(r"\w*(Config|Configuration|Args|Params|Hyperparamete
 WHOLE_MODEL = re.compile(r"(gpt\d*|model|lm|former)$", re.IGNORECASE)
 AMBIGUOUS = ("eps", "epsilon")  # as a constant, this may be the optimiser's
 HARMLESS = {"dropout": 0.0, "device": "cpu"}
+ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
 UNKNOWN_CONTEXT = 64  # for building a class whose context is still to be found or asked for
 
 
@@ -29,6 +33,7 @@ class Built:
     model: nn.Module
     constants: dict[str, Any]  # the user's, as written
     defaults: dict[str, Any]  # the constructor's arguments that nothing gave a value
+    statements: list[ast.stmt]
 
 
 @dataclass
@@ -44,15 +49,18 @@ class Builder:
         self._stored = self.saved.settings()
         self._constants: dict[str, Any] = {}
         self._defaults: dict[str, Any] = {}
+        self._statements: list[ast.stmt] = []
 
     def build(self) -> Built:
         """The class that fits the checkpoint. Those named like a model, and later ones, come first."""
         job = self.job
         with UserCode(job.roots, self._correction, self._filler) as code:
-            self._constants = code.constants
+            self._constants, self._statements = code.constants, code.statements
             if (config := job.source.with_name("config.py")).is_file() and config != job.source:
                 code.run(config)
             scope = vars(code.run(job.source))
+            for name in filter(SETTINGS_PARAMETER.fullmatch, filtering.names_used(code.statements)):
+                scope.setdefault(name, _Settings(self, None))  # such as args = parser.parse_args()
             classes = [
                 value
                 for name, value in scope.items()
@@ -63,7 +71,7 @@ class Builder:
             for kind in sorted(classes, key=lambda kind: bool(WHOLE_MODEL.search(kind.__name__)))[::-1]:
                 try:
                     self._defaults = {}
-                    return Built(self._fit(kind, scope), code.constants, self._defaults)
+                    return Built(self._fit(kind, scope), code.constants, self._defaults, code.statements)
                 except Exception as error:  # the user's code can raise anything
                     cause = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
                     problems.append(f"{kind.__name__}: {cause}")
@@ -98,7 +106,31 @@ class Builder:
             else:
                 default = MISSING if parameter.default is parameter.empty else parameter.default
                 arguments[parameter.name] = self.value(parameter.name, default, names)
+        for name, default in self._hidden_defaults(kind, scope).items():
+            value = self._correction(name, meaning(name)) if default is MISSING else self.value(name, default)
+            if value is not MISSING:
+                arguments.setdefault(name, value)
         return kind(**arguments)
+
+    def _hidden_defaults(self, kind: type, scope: dict[str, Any]) -> dict[str, Any]:
+        """What a constructor reads from its `**kwargs`, or passes on to another class, with the defaults."""
+        own = inspect.signature(kind).parameters
+        rest = next((p.name for p in own.values() if p.kind == p.VAR_KEYWORD), None)
+        found: dict[str, Any] = {}
+        for call in filtering.calls_in_constructor(self._statements, kind.__name__) if rest else ():
+            callee = ast.unparse(call.func)
+            if callee in (f"{rest}.get", f"{rest}.pop") and isinstance(call.args[0], ast.Constant):
+                default = getattr(call.args[1], "value", MISSING) if len(call.args) > 1 else None
+                found[str(call.args[0].value)] = MISSING if isinstance(default, ast.AST) else default
+            elif any(k.arg is None and ast.unparse(k.value) == rest for k in call.keywords):
+                inner = kind.__mro__[1] if callee.endswith(".__init__") else scope.get(callee)
+                if isinstance(inner, type) and any(
+                    getattr(s, "name", "") == inner.__name__ for s in self._statements
+                ):
+                    for p in list(inspect.signature(inner).parameters.values())[len(call.args) :]:
+                        if p.default is not p.empty and all(k.arg != p.name for k in call.keywords):
+                            found[p.name] = p.default
+        return {name: default for name, default in found.items() if name not in own}
 
     def _settings(self, annotation: str, scope: dict[str, Any]) -> Any:
         """An instance of the author's settings class if it takes arguments, and otherwise a stand-in."""
@@ -128,6 +160,8 @@ class Builder:
             raise ModelError(f"nothing says what {name} was; give --set {name}=VALUE")
         if value is MISSING:
             self._defaults[name] = value = default
+        if quantity == "activation" and callable(default) and isinstance(value, str):
+            return _activation_like(default, value)
         return value
 
     def _correction(self, name: str, quantity: str | None = None) -> Any:
@@ -140,6 +174,9 @@ class Builder:
         for source in (self.trial, self.job.given, self.job.known, self._stored):
             if (value := find(source, name, quantity)) is not MISSING:
                 return value
+        if quantity == "kv_heads" and (heads := self._correction("heads")) is not MISSING:
+            queries, keys = self.job.attention_sizes
+            return heads * keys // queries
         return MISSING
 
     def _filler(self, name: str) -> Any:
@@ -194,6 +231,24 @@ class _Settings:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._builder.value(name, default)
+
+
+def spelling(value: Any) -> Any:
+    """As `--set` takes it: a class, module or function goes by its name."""
+    return getattr(value, "__name__", type(value).__name__).lower() if callable(value) else value
+
+
+def _activation_like(default: Any, name: str) -> Any:
+    """The activation called `name`, as a class, a module or a function: whichever the default is."""
+    if name == spelling(default):
+        return default
+    if name not in ACTIVATIONS:
+        raise ModelError(
+            f"the activation must be one of {', '.join({spelling(default): None} | ACTIVATIONS)}"
+        )
+    if isinstance(default, type):
+        return ACTIVATIONS[name]
+    return ACTIVATIONS[name]() if isinstance(default, nn.Module) else getattr(F, name)
 
 
 def find(values: dict[str, Any], name: str, quantity: str | None) -> Any:

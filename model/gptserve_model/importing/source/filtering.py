@@ -54,7 +54,10 @@ def is_definition(statement: ast.stmt) -> bool:
 
 def is_constant(node: ast.AST) -> bool:
     """Whether it calls nothing but arithmetic and the constructors of settings."""
-    return all(PURE_CALLS.fullmatch(ast.unparse(n.func)) for n in ast.walk(node) if isinstance(n, ast.Call))
+    if isinstance(node, ast.Call) and not PURE_CALLS.fullmatch(ast.unparse(node.func)):
+        return False
+    defines_function = isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)
+    return defines_function or all(map(is_constant, ast.iter_child_nodes(node)))
 
 
 def constructor_keywords(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
@@ -64,6 +67,30 @@ def constructor_keywords(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.
         for node in () if isinstance(statement, ast.ClassDef) else ast.walk(statement):
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) in classes:
                 yield from ((k.arg, k.value) for k in node.keywords if k.arg and is_constant(k.value))
+
+
+def calls_in_constructor(statements: list[ast.stmt], class_name: str) -> list[ast.Call]:
+    definitions = [s for s in statements if isinstance(s, ast.ClassDef) and s.name == class_name]
+    methods = [s for last in definitions[-1:] for s in last.body if getattr(s, "name", "") == "__init__"]
+    return [node for method in methods for node in ast.walk(method) if isinstance(node, ast.Call)]
+
+
+def choices(statements: list[ast.stmt], name: str, default: str) -> list[str]:
+    """The strings that the code tests the setting `name` against, or lists beside its default."""
+    found = [default]
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.Compare) and name in ast.unparse(node):
+            found += _strings([node])
+        elif isinstance(node, ast.Match) and name in ast.unparse(node.subject):
+            found += _strings([case.pattern for case in node.cases])
+        elif isinstance(node, ast.Dict) and default in (keys := _strings(list(filter(None, node.keys)))):
+            found += keys
+    return list(dict.fromkeys(found))
+
+
+def _strings(roots: list[ast.AST]) -> list[str]:
+    nodes = [node for root in roots for node in ast.walk(root)]
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
 def names_used(statements: list[ast.stmt]) -> set[str]:

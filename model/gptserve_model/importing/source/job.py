@@ -16,6 +16,7 @@ class Job(BaseModel):
     given: dict[str, Any]  # by --set, under the author's names
     known: dict[str, int]  # from the tensors and flags, by meaning
     head_counts: list[int]
+    attention_sizes: tuple[int, int]  # of all query heads, and of all key heads
     longest_context: int | None
     text_ids: list[int]
 

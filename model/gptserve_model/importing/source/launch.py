@@ -11,7 +11,7 @@ from typing import Any
 
 import gptserve_model
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.assembly import head_counts
+from gptserve_model.importing.assembly import attention_sizes, head_counts
 from gptserve_model.importing.matching import Reference
 from gptserve_model.importing.roles import Roles
 from gptserve_model.importing.settings import ImportSettings
@@ -42,6 +42,7 @@ def run_source(
         | ({"context": context} if context else {})
         | ({"heads": counts[0]} if len(counts) == 1 else {}),
         head_counts=counts,
+        attention_sizes=attention_sizes(roles),
         longest_context=None if roles.positions is None else len(roles.positions),
         text_ids=text_ids,
     )

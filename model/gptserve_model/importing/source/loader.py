@@ -6,6 +6,7 @@ import ast
 import builtins
 import dataclasses
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.abc import Loader, MetaPathFinder
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gptserve_model.importing.names import meaning
 from gptserve_model.importing.source import filtering
 
 MISSING: Any = object()
@@ -27,7 +29,10 @@ class UserCode(MetaPathFinder, Loader):
         self, roots: list[Path], correction: Callable[[str], Any], filler: Callable[[str], Any]
     ) -> None:
         """`correction(name)` replaces a constant, and `filler(name)` supplies one that is undefined."""
-        self.constants: dict[str, Any] = {}  # as the user wrote them
+        self.constants: dict[str, Any] = {}  # as the user wrote them, where all their mentions agree
+        self.statements: list[ast.stmt] = []
+        self._written: dict[str, dict[str, Any]] = defaultdict(dict)  # by name, and then by what holds it
+        self._placeholders: set[str] = set()  # names whose values are ours, and so are no evidence
         self.failures: list[str] = []
         self._roots, self._correction, self._filler = [str(root) for root in roots], correction, filler
         self._modules: set[str] = set()
@@ -65,16 +70,23 @@ class UserCode(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         path, scope = Path(module.__file__ or ""), vars(module)
         statements = filtering.parse(path)
+        self.statements += statements
         for name in filtering.names_used(statements) - vars(builtins).keys():
             if (
                 value := self._filler(name)
             ) is not MISSING:  # such as vocab_size = len(chars), which is skipped
                 scope[name] = value
+                if meaning(name) in ("heads", "context") and self._correction(name) is MISSING:
+                    self._placeholders.add(name)
         self._execute(statements, scope, path)
+        passed = defaultdict(list)
         for name, expression in filtering.constructor_keywords(statements):
-            written = self.constants.get(getattr(expression, "id", ""), MISSING)
+            written = self._written[getattr(expression, "id", "")].get("", MISSING)
             with suppress(ValueError):
-                self.constants[name] = ast.literal_eval(expression) if written is MISSING else written
+                value = ast.literal_eval(expression) if written is MISSING else written
+                passed[name].append(value)
+        for name, values in passed.items():
+            self._agree(name, values)
 
     def _execute(self, statements: list[ast.stmt], scope: dict[str, Any], path: Path) -> None:
         for statement in statements:
@@ -94,7 +106,8 @@ class UserCode(MetaPathFinder, Loader):
                         statement.level = 0  # a file taken out of its package
                     flags = __future__.annotations.compiler_flag
                     exec(compile(ast.Module([statement], []), path, "exec", flags), scope)
-                    self._correct(statement, scope)
+                    if not isinstance(statement, ast.FunctionDef):
+                        self._correct(statement, scope)
             except Exception as error:  # a missing package may not matter; if it does, this is reported
                 self.failures.append(f"{path.name}:{statement.lineno}: {type(error).__name__}: {error}")
 
@@ -103,22 +116,54 @@ class UserCode(MetaPathFinder, Loader):
         stored = [
             n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
         ]
+        theirs = self._placeholders.isdisjoint(_names_read(statement))
+        for target in getattr(statement, "targets", ()):
+            if isinstance(target, ast.Attribute | ast.Subscript):
+                self._correct_item(target, scope, theirs)
         for name in [statement.name] if isinstance(statement, ast.ClassDef) else stored:
+            (self._placeholders.discard if theirs else self._placeholders.add)(name)
             value = scope.get(name)
             if isinstance(value, PLAIN) or name.lower() == "device":
-                scope[name] = self._note(name, value)
+                scope[name] = self._note("", name, value, theirs)
             elif isinstance(value, dict):
-                value.update({k: self._note(k, v) for k, v in value.items() if isinstance(k, str)})
+                value.update(
+                    {k: self._note(name, k, v, theirs) for k, v in value.items() if isinstance(k, str)}
+                )
             elif hasattr(value, "__dict__") and not isinstance(value, ModuleType):
-                defaults = dataclasses.is_dataclass(value)  # which prove nothing
+                written = theirs and not dataclasses.is_dataclass(value)  # whose defaults prove nothing
                 for key, item in list(vars(value).items()):
-                    if not key.startswith("_") and (new := self._note(key, item, not defaults)) is not item:
+                    if not key.startswith("_") and (new := self._note(name, key, item, written)) is not item:
                         (setattr if isinstance(value, type) else object.__setattr__)(value, key, new)
 
-    def _note(self, name: str, value: Any, written: bool = True) -> Any:
+    def _correct_item(
+        self, target: ast.Attribute | ast.Subscript, scope: dict[str, Any], theirs: bool
+    ) -> None:
+        """After `config.heads = 8` or `config["heads"] = 8`."""
+        owner = ast.unparse(target.value)
+        holder = eval(owner, scope)
+        if isinstance(target, ast.Attribute):
+            setattr(holder, target.attr, self._note(owner, target.attr, getattr(holder, target.attr), theirs))
+        elif isinstance(key := getattr(target.slice, "value", None), str):
+            holder[key] = self._note(owner, key, holder[key], theirs)
+
+    def _agree(self, name: str, values: list[Any]) -> None:
+        """Two models or presets with different values do not say which one was saved."""
+        if all(value == values[0] for value in values):
+            self.constants[name] = values[0]
+        else:
+            self.constants.pop(name, None)
+
+    def _note(self, owner: str, name: str, value: Any, written: bool) -> Any:
         if not isinstance(value, PLAIN) and name.lower() != "device":
             return value
-        if written:
-            self.constants[name] = value
-        corrected = self._correction(name)
+        corrected, mentions = self._correction(name), self._written[name]
+        if written and not (mentions and owner not in mentions and value == corrected):  # a copy of ours
+            mentions[owner] = value
+            self._agree(name, list(mentions.values()))
         return value if corrected is MISSING else corrected
+
+
+def _names_read(statement: ast.stmt) -> set[str]:
+    """Those that running it reads, which leaves out a class's methods."""
+    body = statement.body if isinstance(statement, ast.ClassDef) else [statement]
+    return filtering.names_used([part for part in body if not isinstance(part, ast.FunctionDef)])

@@ -11,10 +11,25 @@ from torch import Tensor, nn
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.importing.names import meaning
 from gptserve_model.importing.reading import read_saved
-from gptserve_model.importing.source.building import UNKNOWN_CONTEXT, Builder, Built, find
+from gptserve_model.importing.source import filtering
+from gptserve_model.importing.source.building import (
+    ACTIVATIONS,
+    UNKNOWN_CONTEXT,
+    Builder,
+    Built,
+    find,
+    spelling,
+)
 from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
 from gptserve_model.importing.source.loader import MISSING
-from gptserve_model.importing.source.running import differs, fault_of, logits_of, window_losses
+from gptserve_model.importing.source.running import (
+    Convention,
+    convention_of,
+    differs,
+    fault_of,
+    logits_of,
+    window_losses,
+)
 
 PROBE_TOKENS = 64
 LOSS_WORK = 5 * 10**10  # parameters times tokens, for each candidate
@@ -27,6 +42,7 @@ class Investigation:
     def __init__(self, job: Job) -> None:
         self._job, self._saved = job, read_saved(job.checkpoint)
         self._vocab_size = job.known["vocab_size"]
+        self._convention = Convention(self._vocab_size)
         self._notes: list[str] = []
         self._settled: dict[str, Any] = {}
 
@@ -39,7 +55,8 @@ class Investigation:
         context = self._context(built)
         length = min(PROBE_TOKENS, context or UNKNOWN_CONTEXT)
         ids = torch.randint(self._vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
-        if fault := fault_of(built.model, ids, self._vocab_size):
+        self._convention = convention_of(built.model, ids, self._vocab_size)
+        if fault := fault_of(built.model, ids, self._convention):
             raise ModelError(f"{type(built.model).__name__} {fault}")
 
         unknown = [] if context else ["--context N"]
@@ -58,7 +75,7 @@ class Investigation:
             elif name == "heads":
                 unknown.append(f"--heads N (one of {sorted(left)})")
             else:
-                unknown.append(f"--set {name}={built.defaults[name]!r}")
+                unknown.append(f"--set {name}={spelling(built.defaults[name])!r}")
         if unknown:
             how = (
                 "no value clearly wins on your text"
@@ -95,8 +112,12 @@ class Investigation:
                 candidates = [default, not default]
             elif isinstance(default, float) or (meaning(name) == "rotary_base" and default):
                 candidates = [float(default), default * 100.0]
-            elif meaning(name) == "activation" and isinstance(default, str):
-                candidates = list(dict.fromkeys([default, "gelu", "relu", "silu"]))
+            elif meaning(name) == "activation" and (isinstance(default, str) or callable(default)):
+                candidates = list(dict.fromkeys([spelling(default), *ACTIVATIONS]))
+            elif isinstance(default, str):
+                candidates = filtering.choices(built.statements, name, default)
+                if len(candidates) == 1:  # the code may still have an `else`
+                    candidates.append("other")
             if candidates:
                 doubts.append((name, candidates, MISSING))
         return doubts
@@ -104,12 +125,12 @@ class Investigation:
     def _rivals(self, model: nn.Module, name: str, candidates: list[Any], ids: Tensor) -> list[Any]:
         """The candidates that load and can generate; none if they all give the same logits."""
         ids = ids[:, :16].contiguous()
-        usual, usable, matters = logits_of(model, ids, self._vocab_size), [], False
+        usual, usable, matters = logits_of(model, ids, self._convention), [], False
         for value in candidates:
             try:
                 rival = self._build({name: value}).model
-                if not (isinstance(value, bool) and fault_of(rival, ids, self._vocab_size)):
-                    matters |= differs(usual, logits_of(rival, ids, self._vocab_size))
+                if not (isinstance(value, bool | str) and fault_of(rival, ids, self._convention)):
+                    matters |= differs(usual, logits_of(rival, ids, self._convention))
                     usable.append(value)
             except Exception:  # the class itself rules this value out
                 continue
@@ -124,7 +145,7 @@ class Investigation:
             starts = torch.linspace(0, len(text) - length - 1, count).long()
             windows = text[starts[:, None] + torch.arange(length + 1)]
             losses = {
-                v: window_losses(self._build({name: v}).model, windows, self._vocab_size) for v in candidates
+                v: window_losses(self._build({name: v}).model, windows, self._convention) for v in candidates
             }
             ranked = sorted(losses, key=lambda value: float(losses[value].mean()))
             best = losses[ranked[0]]
@@ -145,9 +166,9 @@ class Investigation:
 
     def _precise_logits(self, model: nn.Module, ids: Tensor) -> Tensor:
         try:
-            return logits_of(model.double(), ids, self._vocab_size).contiguous()
+            return logits_of(model.double(), ids, self._convention).contiguous()
         except RuntimeError:  # it makes float32 tensors of its own
-            return logits_of(model.float(), ids, self._vocab_size).contiguous()
+            return logits_of(model.float(), ids, self._convention).contiguous()
 
 
 def main() -> None:
