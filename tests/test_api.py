@@ -2,14 +2,17 @@
 
 import json
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx_sse
 import openai
 import pytest
+from pydantic import ValidationError
 
-from gptserve.api import reply
+from gptserve.api import intake, reply
+from gptserve.engine import engine as engine_module
 from gptserve_model.tokenizer import Tokenizer
 from tests.models import random_model, reciting_model
 from tests.running import serving, wait_until
@@ -224,9 +227,43 @@ def test_hanging_up_at_any_moment_leaves_nothing_behind(client, caplog):
 
 
 def test_a_client_that_stops_reading_holds_no_one_up(client):
-    with post_raw(client, ENDLESS | {"stream": True, "logprobs": 20}):
+    with post_raw(client, {"prompt": "a", "stream": True, "logprobs": 20, "max_tokens": 9000}):
         assert len(client.post("/generate", json=SEEDED).json()["token_ids"]) == 150
     wait_until(lambda: is_idle(client))
+
+
+def test_slow_clients_time_out(client, monkeypatch):
+    for module in (intake, reply):
+        monkeypatch.setattr(module, "CLIENT_SECONDS", 0.2)
+    with post_raw(client, ENDLESS, cut=5) as half_a_body:
+        assert b" 400 " in half_a_body.recv(100)
+    with post_raw(client, ENDLESS | {"stream": True, "logprobs": 1}):
+        wait_until(lambda: client.engine.scheduler.running)
+        request = client.engine.scheduler.running[0]
+        wait_until(lambda: is_idle(client), seconds=120)
+    assert request.generated < ENDLESS["max_new_tokens"]
+
+
+def test_a_hung_engine_fails_its_requests_and_ends_the_server(monkeypatch):
+    monkeypatch.setattr(engine_module, "STALL_SECONDS", 0.05)
+    with serving(MODEL) as client:
+        release = threading.Event()
+        client.engine.runner.step = lambda _: release.wait(30) and []
+        response = client.post("/generate", json=ENDLESS)
+        release.set()
+        assert (response.status_code, client.engine.status) == (503, "failed")
+
+
+def test_logprobs_may_be_a_switch_and_are_bounded(client):
+    off, on = (client.post("/generate", json=SEEDED | {"logprobs": value}).json() for value in (False, True))
+    assert (off["logprobs"], on["logprobs"][0]["top"]) == (None, [])
+    assert client.post("/generate", json=ENDLESS | {"logprobs": 20}).json()["error"]["param"] == "logprobs"
+
+
+def test_only_the_first_of_many_bad_entries_is_examined():
+    with pytest.raises(ValidationError) as refusal:
+        intake.PromptBody(prompt="a", logit_bias=dict.fromkeys(range(99), "x"), stop=[1] * 99)
+    assert refusal.value.error_count() == 2
 
 
 def test_a_queued_stream_is_kept_alive_by_comments(monkeypatch):

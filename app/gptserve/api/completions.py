@@ -27,7 +27,7 @@ class CompletionBody(PromptBody):
         16, ge=0, le=MAX_NEW_TOKENS, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
     )
     stream_options: dict[str, bool | None] = Field(
-        {}, description='{"include_usage": true} adds a usage chunk.'
+        {}, fail_fast=True, description='{"include_usage": true} adds a usage chunk.'
     )
     n: Literal[1] = 1
     best_of: Literal[1] = 1

@@ -1,5 +1,6 @@
 """From the bytes of an HTTP request to a checked engine request."""
 
+import asyncio
 import json
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 
 MAX_BODY_BYTES = 4 << 20
+MAX_FIELDS = 200
+CLIENT_SECONDS = 60.0  # for sending a body, and for taking each part of a stream
 LONG_PROMPT = 2000  # characters or ids; longer ones are prepared off the event loop
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -30,17 +33,18 @@ async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
     """JSON whatever the content type says, so that plain `curl -d` works."""
     body = bytearray()
     try:
-        async for part in http.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+        async with asyncio.timeout(CLIENT_SECONDS):
+            async for part in http.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
         values = json.loads(body)
-    except ClientDisconnect:
+    except (ClientDisconnect, TimeoutError):
         raise InvalidRequestError(None, "the body was cut short") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(None, f"the body is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise InvalidRequestError(None, "the body must be a JSON object")
+    if not isinstance(values, dict) or len(values) > MAX_FIELDS:
+        raise InvalidRequestError(None, f"the body must be a JSON object of at most {MAX_FIELDS} fields")
     return validate(kind, values)
 
 

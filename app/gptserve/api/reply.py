@@ -8,6 +8,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from gptserve.api.errors import explain, to_json
+from gptserve.api.intake import CLIENT_SECONDS
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.request import Request
@@ -83,7 +84,10 @@ class Reply(Response):
             more = True
             while more and not self._client_left:
                 text, more = await self._next_events()
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+                async with asyncio.timeout(CLIENT_SECONDS):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        except TimeoutError:
+            pass  # the client has stopped reading; the server closes an unfinished response
         finally:
             pinger.cancel()
 

@@ -40,6 +40,10 @@ class Server(uvicorn.Server):
             host, port = listener.getsockname()[:2]
             log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
+    async def on_tick(self, counter: int) -> bool:
+        self._engine.fail_if_stalled()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Let requests finish. One that runs out of time gets an error, never a clean-looking end."""
         if unfinished := len(self._engine.scheduler.running) + self._engine.waiting:

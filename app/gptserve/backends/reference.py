@@ -52,13 +52,15 @@ class ReferenceRunner:
         for chunk in chunks:
             known = torch.arange(chunk.position + len(chunk.tokens))
             slots = torch.tensor(chunk.blocks)[known // BLOCK_SIZE] * BLOCK_SIZE + known % BLOCK_SIZE
-            sequences.append((slice(len(tokens), len(tokens) + len(chunk.tokens)), slots.to(self.device)))
+            sequences.append(
+                (slice(len(tokens), len(tokens) + len(chunk.tokens)), slots.to(self.pool.device))
+            )
             tokens += chunk.tokens
             positions += range(chunk.position, len(known))
             picked += range(len(tokens) - len(chunk.draws), len(tokens))
 
         def ids(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int64, device=self.device)
+            return torch.tensor(values, dtype=torch.int64, device=self.pool.device)
 
         ops = PagedOps(
             self._config, self._weights, ids(tokens), ids(positions),

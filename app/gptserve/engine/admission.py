@@ -10,6 +10,8 @@ from gptserve.engine.request import Request
 from gptserve_model.errors import TextError
 from gptserve_model.model import ModelInfo
 
+MAX_REPORTED = 200_000  # log-probabilities in one answer; writing more would hold up other streams
+
 
 def prepare(model: ModelInfo, capacity: Capacity, prompt: Any, options: GenerationOptions) -> Request:
     ids = _prompt_ids(model, prompt)
@@ -26,6 +28,11 @@ def prepare(model: ModelInfo, capacity: Capacity, prompt: Any, options: Generati
                 'shorten it, or set on_context_full to "slide"',
             )
         limit = min(limit, context - len(ids))
+
+    if options.logprobs is not None and limit * (options.logprobs + 1) > MAX_REPORTED:
+        raise InvalidRequestError(
+            "logprobs", f"max_new_tokens x (logprobs + 1) must be at most {MAX_REPORTED}"
+        )
 
     # The last new token is never fed back, so it needs no room.
     needed, room = min(len(ids) + limit - 1, context), capacity.blocks * capacity.block_size

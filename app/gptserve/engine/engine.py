@@ -85,8 +85,14 @@ class Engine:
     def close(self) -> None:
         """`stop`, and wait for it."""
         self.stop()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and self._ended != "failed":
             self._thread.join(STALL_SECONDS)
+
+    def fail_if_stalled(self) -> None:
+        """A hung step cannot be interrupted, so give up on the engine and tell everyone who waits."""
+        if self.status == "stalled":
+            log.error("The engine failed: one step has taken over %g s.", STALL_SECONDS)
+            self._end("failed")
 
     @property
     def status(self) -> Status:
@@ -99,22 +105,27 @@ class Engine:
         return max(0, len(self._unfinished) - len(self.scheduler.running))
 
     def _run(self) -> None:
-        ended: Literal["stopped", "failed"] = "stopped"
         try:
-            while self._read_inbox():
+            while not self._ended and self._read_inbox():
                 self._step_started = time.monotonic()
                 self._step()
                 self._step_started = None
         except Exception:
             log.exception("The engine failed.")
-            ended = "failed"
+            self._end("failed")
+        self._end("stopped")
+        self.runner.close()
+
+    def _end(self, how: Literal["stopped", "failed"]) -> None:
+        """Fail every unfinished request. Only the first call counts."""
         with self._lock:
-            self._ended = ended
+            if self._ended:
+                return
+            self._ended = how
             unfinished, self._unfinished = self._unfinished, set()
         for request in unfinished:
             request.mailbox.put(self._ending())
-        self.runner.close()
-        if ended == "failed":
+        if how == "failed":
             self.on_failure()
 
     def _read_inbox(self) -> bool:
@@ -147,7 +158,7 @@ class Engine:
         if request in self._unfinished:
             self.scheduler.remove(request)
             with self._lock:
-                self._unfinished.remove(request)
+                self._unfinished.discard(request)
 
     def _ending(self) -> UnavailableError:
         return UnavailableError(

@@ -39,13 +39,13 @@ class GenerationOptions(BaseModel):
         0.0, ge=-2, le=2, description="Subtracted once for each time that a token is in the answer."
     )
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, description='Added to logits, by token id: {"13": -100}.'
+        {}, fail_fast=True, description='Added to logits, by token id: {"13": -100}.'
     )
     seed: int | None = Field(
         None, ge=-(2**63), lt=2**63, description="The same seed gives the same answer. Random by default."
     )
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
-        [], max_length=256, description="End before the first of these strings."
+        [], max_length=256, fail_fast=True, description="End before the first of these strings."
     )
     ignore_eos: bool = Field(False, description="Go on after an end-of-text token.")
     logprobs: int | None = Field(
@@ -69,6 +69,11 @@ class GenerationOptions(BaseModel):
     @classmethod
     def _one_stop_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _logprobs_as_a_switch(cls, value: Any) -> Any:
+        return None if value is False else 0 if value is True else value
 
     @field_validator("logit_bias", mode="before")
     @classmethod

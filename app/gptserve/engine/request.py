@@ -19,8 +19,9 @@ class Request(Sequence):
     """Made by `admission.prepare`. Once it is submitted, other threads touch only the mailbox."""
 
     def __init__(self, model: ModelInfo, prompt: list[int], options: GenerationOptions, limit: int) -> None:
-        super().__init__(list(prompt), model.config.context)
+        super().__init__(prompt[-model.config.context :], model.config.context)
         self.mailbox = Mailbox()
+        self.generated = 0
         self._model, self._options = model, options
         self._prompt_tokens, self._limit = len(prompt), limit
         self._seed = secrets.randbits(53) if options.seed is None else options.seed  # exact in JavaScript
@@ -31,10 +32,6 @@ class Request(Sequence):
         top_k = options.top_k if options.top_k < model.config.vocab_size else 0
         self._filters = (sharpness, top_k, options.top_p, options.min_p)
         self._logprobs = -1 if options.logprobs is None else options.logprobs
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self._prompt_tokens
 
     def next_chunk(self, count: int) -> Chunk:
         """The next `count` tokens, which now count as computed. They end in a draw if they close the gap."""
@@ -50,6 +47,7 @@ class Request(Sequence):
     def accept(self, pick: Pick) -> Delta:
         """Add a drawn token. Returns the output for the mailbox: a Completion if it was the last."""
         self.append(pick.token)
+        self.generated += 1
         self._penalties.count(pick.token)
         eos = pick.token in self._eos_ids
         text = "" if eos else self._text.push(pick.token)

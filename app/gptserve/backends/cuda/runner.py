@@ -1,5 +1,6 @@
 """The GPU runner. A step is one copy in, one graph, one copy out, and one wait."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -34,13 +35,13 @@ class Bucket(NamedTuple):
 class CudaRunner:
     """On the `cpu` device, under Triton's interpreter, it does all the same but capture graphs.
 
-    There, `chip` stands in for the GPU that tiles are chosen for.
+    `chip` chooses tiles as if for another GPU.
     """
 
     backend = "cuda"
 
     def __init__(
-        self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip = INTERPRETER
+        self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip | None = None
     ) -> None:
         self.device, self.dtype = device, dtype
         config, where, precision = model.config, torch.device(device), getattr(torch, dtype)
@@ -66,10 +67,10 @@ class CudaRunner:
                 capacity.sequences * words_in(PICK), dtype=torch.int32, pin_memory=gpu
             )
             tables, picks = (torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_picks))
-            if gpu:
+            if gpu and not chip:
                 properties = torch.cuda.get_device_properties(where)
                 chip = Chip(properties.multi_processor_count, properties.major)
-            self._space = Workspace(config, capacity, weights, self.pool, tables, picks, chip)
+            self._space = Workspace(config, capacity, weights, self.pool, tables, picks, chip or INTERPRETER)
             self.buckets = [self._record(layout, capture=gpu) for layout in layouts]
         self._picks = self._host_picks.numpy().view(PICK)
         self._finished = torch.cuda.Event() if gpu else None
@@ -84,7 +85,7 @@ class CudaRunner:
         replay()
         self._host_picks[:answered].copy_(self._space.picks[:answered], non_blocking=True)
         if self._finished:
-            self._finished.record()
+            self._finished.record(torch.cuda.current_stream(self.pool.device))
             self._finished.synchronize()
         return tables.read(self._picks)
 
@@ -110,6 +111,12 @@ class CudaRunner:
 def _capture(launch_all: Callable[[], None]) -> Callable[[], None]:
     launch_all()  # compiles and loads the kernels; the counts are still zero, so they do nothing
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        launch_all()
+    collecting = gc.isenabled()
+    gc.disable()  # freeing an earlier model's graph in the middle of a capture would break it
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            launch_all()
+    finally:
+        if collecting:
+            gc.enable()
     return graph.replay
