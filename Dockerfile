@@ -24,6 +24,8 @@ RUN if [ -n "$SYSTEM_PACKAGES" ]; then apt-get update \
 RUN useradd --create-home --uid 1000 gptserve \
     && install --directory --owner gptserve /cache/gptserve /cache/huggingface /data/checkpoints
 COPY --from=build /opt/gptserve /opt/gptserve
+COPY docker/as-checkpoints-owner /usr/local/bin/
+RUN chmod 755 /usr/local/bin/as-checkpoints-owner
 ENV PATH=/opt/gptserve/bin:$PATH XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/gptserve/triton
 ENV GPTSERVE_HOST=0.0.0.0 GPTSERVE_PORT=8000
 USER gptserve

@@ -7,19 +7,28 @@ services:
       service: gptserve
     image: gptserve-gpu # its own name, so that an image built for the CPU is not reused
     pull_policy: build
-    build:
+    build: &gpu-build
       args:
         TORCH_SOURCE: ""
         SYSTEM_PACKAGES: gcc libc6-dev
     environment:
       - GPTSERVE_DEVICE=cuda # fail, and do not quietly use the CPU, if the GPU is not visible
-    deploy:
+    deploy: &gpu
       resources:
         reservations:
           devices:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+  train:
+    extends:
+      file: docker-compose.yml
+      service: train
+    image: gptserve-train-gpu
+    pull_policy: build
+    build: *gpu-build
+    deploy: *gpu
 
 volumes:
   kernels:

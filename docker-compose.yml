@@ -19,6 +19,21 @@ services:
     init: true # so that a signal also ends a server that is still loading
     stop_grace_period: 30s # longer than the server's 20 s drain
 
+  # docker compose run --rm train my_text.txt --out checkpoints/mine.safetensors
+  train:
+    build: .
+    profiles: [train] # so that `up` does not start it
+    user: root
+    entrypoint: [as-checkpoints-owner, gptserve, train]
+    command: [--help]
+    environment:
+      - HF_TOKEN
+    volumes:
+      - .:/data:ro
+      - ./checkpoints:/data/checkpoints
+    init: true
+    stop_grace_period: 2m # for saving
+
 volumes:
   kernels:
   hub:

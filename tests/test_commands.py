@@ -57,7 +57,7 @@ def test_serve_and_generate_agree_beside_a_users_own_modules(tmp_path):
     assert run("generate", *options, cwd=tmp_path).stdout == f"é:{served['text']}\n"
 
 
-def test_train_then_eval(tmp_path):
+def test_train_then_eval_and_export(tmp_path):
     text, out = tmp_path / "text.txt", tmp_path / "new" / "mine.safetensors"
     text.write_text("to be or not to be\n" * 100)
     command = ["train", text, "--out", out, "--steps", 60, "--layers", 1, "--width", 32, "--context", 16]
@@ -67,7 +67,11 @@ def test_train_then_eval(tmp_path):
     assert score["loss"] < 1.5
     before = out.read_bytes()
     assert "--overwrite" in run(*command, "--seed", 1).stderr
+    out.with_suffix(".resume").unlink()
+    assert "exists" in run(*command, "--resume").stderr
     assert out.read_bytes() == before
+    assert run("export", out, "--out", tmp_path / "folder").returncode == 0
+    assert json.loads((tmp_path / "folder" / "config.json").read_text())["model_type"] == "llama"
 
 
 def test_import_writes_a_checkpoint_that_needs_no_options(tmp_path):

@@ -203,7 +203,7 @@ def test_a_model_trained_on_the_gpu_streams_from_it(tmp_path):
     text, out = tmp_path / "text.txt", tmp_path / "mine.safetensors"
     text.write_text("to be or not to be\n" * 300)
     settings = TrainSettings(device="cuda", steps=200, layers=2, width=64, context=32)
-    assert list(train([text], out, settings))[-1].validation_loss < 0.2
+    assert train([text], out, settings).validation_loss < 0.2
     with server_process(out) as (_, client):
         health = client.get("/health").json()
         assert (health["device"], health["backend"]) == ("cuda", "cuda")

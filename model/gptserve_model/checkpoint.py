@@ -1,16 +1,15 @@
 """The single-file checkpoint: safetensors, with everything but the weights in its metadata."""
 
-import os
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError, describe
+from gptserve_model.files import write_atomically
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.weights import Weights
@@ -19,35 +18,20 @@ FORMAT_VERSION = 1
 
 
 def save_checkpoint(model: Model, path: Path) -> None:
-    """Write beside `path`, sync and rename: a reader sees the old file or the new one, whole."""
-    metadata = {
-        "gptserve_format": str(FORMAT_VERSION),
-        "config": model.config.model_dump_json(),
-        "generation": model.defaults.model_dump_json(),
+    write_safetensors(path, model.weights, {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model))
+
+
+def model_metadata(model: Model) -> dict[str, str]:
+    metadata = {"config": model.config.model_dump_json(), "generation": model.defaults.model_dump_json()}
+    return metadata | ({"tokenizer": model.tokenizer.definition} if model.tokenizer else {})
+
+
+def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
+    # Copies, because safetensors refuses views and shared memory.
+    copies = {
+        n: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for n, t in tensors.items()
     }
-    if model.tokenizer:
-        metadata["tokenizer"] = model.tokenizer.definition
-    tensors = {name: _standalone(tensor) for name, tensor in model.weights.items()}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # make the rename itself survive a power cut
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-def _standalone(tensor: Tensor) -> Tensor:
-    """safetensors refuses views and shared memory."""
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    write_atomically(path, save(copies, metadata))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -66,13 +50,17 @@ def load_checkpoint(path: Path) -> Model:
         raise ModelError(
             f"it has format {version!r} and this gptserve reads {FORMAT_VERSION}; upgrade gptserve"
         )
+    return model_from(path.stem, weights, metadata)
+
+
+def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
     try:
         config = ModelConfig.model_validate_json(metadata.get("config", ""))
         defaults = GenerationDefaults.model_validate_json(metadata.get("generation", ""))
     except ValidationError as error:
         raise ModelError(f"its metadata is not valid: {describe(error)}") from None
     tokenizer = Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None
-    return Model(path.stem, config, weights, tokenizer, defaults)
+    return Model(name, config, weights, tokenizer, defaults)
 
 
 def read_safetensors(path: Path) -> tuple[Weights, dict[str, str]]:

@@ -59,13 +59,18 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, after BOS if this tokenizer starts with one."""
+        return self._prefix + self.encode_parts([text])[0]
+
+    def encode_parts(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, with no BOS."""
         try:
-            return self._prefix + self._encode(text)
+            return self._encode(texts)
         except Exception:
-            letters = "" if isinstance(self._inner.model, models.WordLevel) else text
+            text = " ".join(texts)
+            letters = "" if isinstance(self._inner.model, models.WordLevel) else "".join(texts)
             for part in dict.fromkeys([*letters, *text.split()]):
                 try:
-                    self._encode(part)
+                    self._encode([part])
                 except Exception:
                     raise TextError(f"the model's tokenizer has no token for {part[:40]!a}") from None
             raise
@@ -88,9 +93,9 @@ class Tokenizer:
         id_: int | None = self._inner.token_to_id(token)
         return id_
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, texts: list[str]) -> list[list[int]]:
         # The batch call releases the GIL, so a long prompt does not hold up other threads.
-        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _is_text(self, id_: int) -> bool:
         """Whether the token is whole characters, and not part of one or nothing."""

@@ -1,8 +1,9 @@
 """The forward pass's operations in plain torch: differentiable, and the reference for the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from gptserve_model.config import Activation, ModelConfig
 from gptserve_model.transformer import forward
 from gptserve_model.weights import Weights, with_derived
 
+PLAIN_ATTENTION_TOKENS = 512  # beyond this, whole score matrices take too much memory
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -19,6 +21,17 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
     "silu": F.silu,
 }
+
+
+class Dropout(NamedTuple):
+    """The share of values that is dropped in each place."""
+
+    embedding: float = 0.0
+    attention: float = 0.0
+    residual: float = 0.0
+
+
+NO_DROPOUT = Dropout()
 
 
 @dataclass
@@ -29,13 +42,14 @@ class TorchOps:
     weights: Weights  # with the derived ones
     tokens: Tensor  # [..., tokens]
     positions: Tensor  # [tokens]
-    dropout: float = 0.0
+    dropout: Dropout = NO_DROPOUT
+    _rotation_tables: tuple[Tensor, Tensor, Tensor] | None = field(default=None, init=False)
 
     def embed(self) -> Tensor:
         x = F.embedding(self.tokens, self.weights["embedding.weight"]) * self.config.embedding_scale
         if "positions.weight" in self.weights:
             x = x + self.weights["positions.weight"][self.positions]
-        return F.dropout(x, self.dropout)
+        return F.dropout(x, self.dropout.embedding)
 
     def normalize(self, x: Tensor, norm: str) -> Tensor:
         weight, bias = self._parameters(norm)
@@ -63,13 +77,20 @@ class TorchOps:
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         """Causal attention over [..., heads, tokens, size]."""
-        grouped = self.config.heads != self.config.kv_heads
-        return F.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=self.config.score_scale, enable_gqa=grouped
-        )
+        scale, dropout, tokens = self.config.score_scale, self.dropout.attention, q.shape[-2]
+        group = self.config.heads // self.config.kv_heads
+        if not (q.is_cpu and q.dtype == torch.bfloat16 and tokens <= PLAIN_ATTENTION_TOKENS):
+            return F.scaled_dot_product_attention(
+                q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=group > 1
+            )
+        # In bfloat16 on a CPU, torch's fused kernel trains several times slower than the plain formula.
+        k, v = ((x.repeat_interleave(group, -3) if group > 1 else x).flatten(0, -3) for x in (k, v))
+        mask = q.new_full((tokens, tokens), -torch.inf).triu(1)
+        scores = torch.baddbmm(mask, q.flatten(0, -3), k.mT, alpha=scale)
+        return (F.dropout(scores.softmax(-1), dropout) @ v).view(q.shape)
 
     def add_projection(self, x: Tensor, y: Tensor, linear: str) -> Tensor:
-        return x + F.dropout(F.linear(y, *self._parameters(linear)), self.dropout)
+        return x + F.dropout(F.linear(y, *self._parameters(linear)), self.dropout.residual)
 
     def pick(self, x: Tensor) -> Tensor:
         return x
@@ -83,13 +104,21 @@ class TorchOps:
             weight = self.weights[f"{norm}.weight"].to(x.dtype)
             x = F.rms_norm(x, weight.shape, weight, self.config.norm_eps)
         if self.config.positions == "rotary":
-            cos, sin = self.weights["rotary"][self.positions].to(x.dtype).chunk(2, dim=-1)
-            first, second = x.chunk(2, dim=-1)
-            x = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+            cos, sin, quarter_turn = self._rotation(x.dtype)
+            x = x.contiguous()
+            x = torch.addcmul(x * cos, x @ quarter_turn, sin)
         return x
 
+    def _rotation(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """The matrix takes each pair (a, b) to (-b, a). It is exact, and faster than slicing."""
+        if self._rotation_tables is None:
+            cos, sin = self.weights["rotary"][self.positions].to(dtype).chunk(2, dim=-1)
+            first, second = torch.eye(self.config.head_size, dtype=dtype, device=cos.device).chunk(2)
+            self._rotation_tables = cos.repeat(1, 2), sin.repeat(1, 2), torch.cat([second, -first])
+        return self._rotation_tables
 
-def logits(config: ModelConfig, stored: Weights, tokens: Tensor, dropout: float = 0.0) -> Tensor:
+
+def logits(config: ModelConfig, stored: Weights, tokens: Tensor) -> Tensor:
     """[batch, tokens] ids to [batch, tokens, vocabulary] logits."""
     positions = torch.arange(tokens.shape[-1], device=tokens.device)
-    return forward(config, TorchOps(config, with_derived(config, stored), tokens, positions, dropout))
+    return forward(config, TorchOps(config, with_derived(config, stored), tokens, positions))

@@ -70,7 +70,7 @@ def check_weights(config: ModelConfig, weights: Weights) -> None:
             raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shapes[name]}")
         if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
             raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
-        if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor)):
+        if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach())):
             raise ModelError(f"tensor {name!r} holds NaN or infinity; the training run probably diverged")
 
 

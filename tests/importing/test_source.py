@@ -187,6 +187,14 @@ def test_other_defaults_that_change_the_output_are_asked_for(trained, tmp_path):
         )
 
 
+def test_what_the_script_passes_outranks_its_constant(trained, tmp_path):
+    code = "n_heads = 4\n" + WITH_DEFAULTS
+    assert_same_model(through_source(tmp_path, trained, code + "GPT(len(chars), 32, 8)"), trained)
+    for call in ("GPT(9, n_heads=parse().n_heads)", "def main(n_heads):\n    GPT(9, n_heads=n_heads)"):
+        with pytest.raises(ModelError, match="--heads N"):
+            through_source(tmp_path, trained, code + call)
+
+
 FAULTS = {
     "is not causal": ("is_causal=True", "is_causal=False"),
     "mixes the rows": ("return x + self.mlp", "return x + x.mean(0) + self.mlp"),

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gptserve.cli import evaluate, generate, importer, serve, train
+from gptserve.cli import evaluate, export, generate, importer, serve, train
 from gptserve_model.errors import GptserveError
 
 
@@ -21,6 +21,7 @@ def main() -> None:
     app.command("generate")(generate.run)
     app.command("train")(train.run)
     app.command("import")(importer.run)
+    app.command("export")(export.run)
     app.command("eval")(evaluate.run)
 
     logging.basicConfig(format="%(message)s")

@@ -1,7 +1,6 @@
 """`gptserve generate`."""
 
 import json
-import re
 import sys
 from typing import Annotated
 
@@ -10,10 +9,9 @@ import typer
 import gptserve
 from gptserve.backends.settings import RunnerSettings
 from gptserve.cli.flags import MODEL_HELP, flags
+from gptserve.cli.terminal import harmless
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.importing.settings import ImportSettings
-
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @flags("importing", ImportSettings)
@@ -41,7 +39,5 @@ def run(
 
 
 def _show(text: str) -> None:
-    if sys.stdout.isatty():  # a model's output must not be able to drive the terminal
-        text = CONTROL_CHARACTERS.sub("\ufffd", text)
-    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.write((harmless(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()

@@ -1,5 +1,9 @@
 """`gptserve train`."""
 
+import logging
+import signal
+import sys
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -7,32 +11,48 @@ import typer
 
 from gptserve.cli.flags import flags
 from gptserve.cli.output import Out, Overwrite, check_output
+from gptserve_model.errors import GptserveError
 from gptserve_model.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @flags("settings", TrainSettings)
 def run(
-    texts: Annotated[list[Path], typer.Argument(help="UTF-8 text files, or folders of .txt and .md files.")],
+    texts: Annotated[list[Path], typer.Argument(help="Files, or folders of text, Markdown and JSON Lines.")],
     out: Out,
     overwrite: Overwrite = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run that wrote --out.")] = False,
     *,
     settings: TrainSettings,
 ) -> None:
-    """Train a character-level model on your text, keeping the best by validation loss."""
-    check_output(out, overwrite)
-
-    from rich.console import Console
-    from rich.progress import Progress
-
+    """Train a model on your text. Options that are left out are chosen for your machine and text."""
+    from gptserve.cli.progress import TrainingDisplay
     from gptserve_model.training.loop import train
+    from gptserve_model.training.state import state_path
 
-    console = Console(stderr=True, markup=False, highlight=False)
-    with Progress(console=console, transient=True) as bar:
-        task = bar.add_task("reading", total=1)
-        for report in train(texts, out, settings):
-            status = f"step {report.step}, loss {report.loss:.3f}"
-            bar.update(task, completed=report.progress, description=status)
-            if report.validation_loss is not None:
-                saved = ", saved" if report.saved else ""
-                console.print(f"{status}, validation loss {report.validation_loss:.4f}{saved}")
-    console.print(f"The best model is in {out}", soft_wrap=True)
+    resumable = state_path(out).exists()
+    if resumable and not (resume or overwrite):
+        raise GptserveError(f"{out} has a run already; give --resume to go on with it, or --overwrite")
+    check_output(out, overwrite or (resume and resumable))
+
+    stop, received = threading.Event(), []
+
+    def ask_to_stop(number: int, _: object) -> None:
+        received.append(number)
+        stop.set()
+
+    def catch_signals() -> None:
+        """From the first step on. Before it there is nothing to save, so a signal ends the process."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, ask_to_stop)
+
+    with TrainingDisplay() as display:
+        result = train(texts, out, settings, resume, display.show, stop, catch_signals)
+    if result and result.validation_loss is not None:
+        log.info("The best model is in %s, with a validation loss of %.4f.", out, result.validation_loss)
+    elif received:
+        if result:
+            log.info("Stopped and saved after step %d. To go on, add --resume.", result.step)
+        sys.exit(128 + received[0])

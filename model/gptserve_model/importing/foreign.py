@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError, describe
+from gptserve_model.files import read_text
 from gptserve_model.importing import vocabularies
 from gptserve_model.importing.assembly import Answers, assemble, questions, relevant
 from gptserve_model.importing.huggingface_config import ACTIVATIONS
@@ -19,7 +20,6 @@ from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.importing.source.launch import run_source
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import Tokenizer
-from gptserve_model.training.data import read_text
 from gptserve_model.weights import check_weights
 
 log = logging.getLogger(__name__)

@@ -93,11 +93,16 @@ def load_folder(folder: Path, name: str) -> Model:
     return Model(name, config, weights | unused, _read_tokenizer(folder), defaults)  # refuses the unused
 
 
-def _take(theirs: Weights, ours: str, gpt2: bool) -> torch.Tensor:
-    """Remove from `theirs` the tensors that make up ours."""
+def their_names(ours: str, gpt2: bool) -> list[str]:
+    """The tensors that make up one of ours, without the prefix of their base model."""
     *layer, module, kind = ours.split(".")
     prefix = f"{'h' if gpt2 else 'layers'}.{layer[1]}." if layer else ""
-    names = [f"{prefix}{part}.{kind}" for part in (GPT2_MODULES if gpt2 else LLAMA_MODULES)[module]]
+    return [f"{prefix}{part}.{kind}" for part in (GPT2_MODULES if gpt2 else LLAMA_MODULES)[module]]
+
+
+def _take(theirs: Weights, ours: str, gpt2: bool) -> torch.Tensor:
+    """Remove from `theirs` the tensors that make up ours."""
+    names, layer = their_names(ours, gpt2), ours.startswith("layers.")
     if missing := [name for name in names if name not in theirs]:
         raise ModelError(f"tensor {missing[0]!r} is missing")
     parts = [theirs.pop(name) for name in names]

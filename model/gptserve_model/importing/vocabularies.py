@@ -9,12 +9,12 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from gptserve_model.errors import ModelError
+from gptserve_model.files import read_text
 from gptserve_model.importing.huggingface import download_file
 from gptserve_model.importing.names import words
 from gptserve_model.importing.reading import flatten, read_plain_pickle
 from gptserve_model.importing.sentencepiece import convert_sentencepiece
 from gptserve_model.tokenizer import Tokenizer
-from gptserve_model.training.data import read_text
 
 VOCABULARY_WORDS = {
     "stoi",

@@ -11,9 +11,11 @@ from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError, TextError
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import byte_count
-from gptserve_model.torch_ops import logits
-from gptserve_model.weights import Weights
+from gptserve_model.torch_ops import NO_DROPOUT, Dropout, TorchOps, logits
+from gptserve_model.transformer import forward
+from gptserve_model.weights import Weights, with_derived
 
+SAMPLE_TEMPERATURE = 0.8
 TOKENS_AT_ONCE = 2048  # bounds the memory that logits take, unless one window is longer
 
 
@@ -24,20 +26,49 @@ class Score:
     bits_per_byte: float
 
 
-def window_loss(config: ModelConfig, weights: Weights, windows: Tensor, dropout: float = 0.0) -> Tensor:
+def window_loss(
+    config: ModelConfig, weights: Weights, windows: Tensor, dropout: Dropout = NO_DROPOUT
+) -> Tensor:
     """The mean loss of predicting each token of [batch, tokens] from those before it."""
-    predicted = logits(config, weights, windows[:, :-1], dropout)
+    positions = torch.arange(windows.shape[1] - 1, device=windows.device)
+    predicted = forward(config, TorchOps(config, weights, windows[:, :-1], positions, dropout))
     return F.cross_entropy(predicted.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
+def mean_loss(config: ModelConfig, stored: Weights, ids: Tensor, context: int) -> float:
+    """The loss over every token but the first, in consecutive windows."""
+    size = min(context, len(ids) - 1)
+    rest = (len(ids) - 1) % size
+    return _loss(config, stored, [ids.unfold(0, size + 1, size), *([ids[None, -rest - 1 :]] if rest else [])])
+
+
+def spread_loss(model: Model, ids: Tensor, context: int, count: int) -> float:
+    """The loss over at most `count` windows, spread evenly."""
+    size = min(context, len(ids) - 1)
+    windows = ids.unfold(0, size + 1, size)
+    return _loss(model.config, model.weights, [windows[:: math.ceil(len(windows) / count)]])
+
+
 @torch.no_grad()
-def mean_loss(config: ModelConfig, weights: Weights, ids: Tensor) -> float:
-    """The loss over every token but the first, in consecutive windows of the model's context."""
-    size = min(config.context, len(ids) - 1)
-    whole, rest = ids.unfold(0, size + 1, size), (len(ids) - 1) % size
-    batches = [*whole.split(max(1, TOKENS_AT_ONCE // size)), *([ids[None, -rest - 1 :]] if rest else [])]
+def _loss(config: ModelConfig, stored: Weights, groups: list[Tensor]) -> float:
+    weights = with_derived(config, stored)
+    batches = [
+        batch for windows in groups for batch in windows.split(max(1, TOKENS_AT_ONCE // windows.shape[1]))
+    ]
     total = sum(window_loss(config, weights, batch).item() * batch[:, 1:].numel() for batch in batches)
-    return total / (len(ids) - 1)
+    return total / sum(batch[:, 1:].numel() for batch in batches)
+
+
+@torch.no_grad()
+def sample_text(model: Model, prompt: Tensor, length: int) -> str:
+    """`prompt` and a continuation. The same noise each time, so that samples show only what was learned."""
+    assert model.tokenizer
+    generator, ids = torch.Generator().manual_seed(0), prompt
+    for _ in range(length):
+        scores = logits(model.config, model.weights, ids[None, -model.config.context :])[0, -1].float().cpu()
+        noise = torch.empty_like(scores).exponential_(generator=generator).log()
+        ids = torch.cat([ids, (scores / SAMPLE_TEMPERATURE - noise).argmax()[None].to(ids.device)])
+    return b"".join(map(model.tokenizer.piece, ids.tolist())).decode(errors="replace")
 
 
 def score_text(model: Model, text: str, device: str) -> Score:
@@ -48,5 +79,5 @@ def score_text(model: Model, text: str, device: str) -> Score:
     if not size:
         raise TextError("the text is too short to score: it needs two tokens or more")
     weights = {name: tensor.to(device, torch.float32) for name, tensor in model.weights.items()}
-    loss = mean_loss(model.config, weights, torch.tensor(ids, device=device))
+    loss = mean_loss(model.config, weights, torch.tensor(ids, device=device), model.config.context)
     return Score(loss, math.exp(loss), loss * (len(ids) - 1) / size / math.log(2))

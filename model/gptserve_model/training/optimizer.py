@@ -1,47 +1,87 @@
-"""Muon for the matrices inside the layers, AdamW for everything else."""
+"""Muon for the matrices inside the layers, and AdamW for everything else."""
+
+from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
+from gptserve_model.config import ModelConfig
+from gptserve_model.training.recipe import Recipe
 from gptserve_model.weights import Weights
 
-MUON_RATE, MUON_MOMENTUM, MUON_DECAY = 0.02, 0.95, 0.1
-ADAM_RATE = 0.006
+WEIGHT_DECAY = 0.1
+ADAM_SHARE = 0.13  # of Muon's rate
 
 
 class Optimizer:
-    """torch's own Muon always works in bfloat16, which is very slow on a CPU that lacks it."""
+    """torch's own Muon takes one matrix at a time, and always in bfloat16, which many CPUs lack."""
 
-    def __init__(self, weights: Weights) -> None:
-        inner = {name for name, tensor in weights.items() if name.startswith("layers.") and tensor.ndim == 2}
-        self._all = list(weights.values())
-        self._matrices = [(w, torch.zeros_like(w)) for name, w in weights.items() if name in inner]
-        others = [w for name, w in weights.items() if name not in inner]
-        self._adam = torch.optim.AdamW(others, ADAM_RATE, betas=(0.9, 0.99), weight_decay=0.0)
+    def __init__(self, config: ModelConfig, weights: Weights, recipe: Recipe, moments: Weights) -> None:
+        """`moments` is all the state there is. It is filled in if it is empty, and updated in place."""
+        self._weights, self._recipe, self._moments = weights, recipe, moments
+        inner = [name for name, w in weights.items() if name.startswith("layers.") and w.ndim == 2]
+        self._muon = inner if recipe.optimizer == "muon" else []
+        self._adam = [name for name in weights if name not in self._muon]
+        for name, weight in weights.items():
+            for kind in ("mean",) if name in self._muon else ("mean", "square"):
+                moments.setdefault(f"{kind}.{name}", torch.zeros_like(weight))
+        # A fused matrix is orthogonalised as its parts.
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        self._parts = {"qkv": [queries, keys, keys], "mlp_in": [config.mlp_width] * (1 + config.gated)}
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        """Apply and clear the gradients. `rate` is the share of the peak learning rates to use."""
-        torch.nn.utils.clip_grad_norm_(self._all, 1.0)
-        self._adam.param_groups[0]["lr"] = ADAM_RATE * rate
-        self._adam.step()
-        for matrix, momentum in self._matrices:
-            assert matrix.grad is not None
-            momentum.lerp_(matrix.grad, 1 - MUON_MOMENTUM)
-            update = _orthogonalise(matrix.grad.lerp(momentum, MUON_MOMENTUM))
-            tallness = max(1.0, matrix.shape[0] / matrix.shape[1])
-            matrix.mul_(1 - MUON_RATE * rate * MUON_DECAY).sub_(
-                update, alpha=MUON_RATE * rate * tallness**0.5
-            )
-        for tensor in self._all:
-            tensor.grad = None
+    def step(self, step: int, share: float) -> None:
+        """Apply and clear the gradients. `step` counts from 0, and `share` scales the peak rates."""
+        rate = self._recipe.learning_rate * share
+        if self._muon:
+            self._step_muon(rate, momentum=min(0.95, 0.8 + step / 10_000))  # early gradients go stale fast
+            self._step_adam(self._adam, step, rate * ADAM_SHARE, 0.0)
+        else:
+            self._step_adam([n for n in self._adam if self._weights[n].ndim == 2], step, rate, WEIGHT_DECAY)
+            self._step_adam([n for n in self._adam if self._weights[n].ndim != 2], step, rate, 0.0)
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def _step_adam(self, names: list[str], step: int, rate: float, decay: float) -> None:
+        weights = [self._weights[name] for name in names]
+        means, squares = ([self._moments[f"{kind}.{name}"] for name in names] for kind in ("mean", "square"))
+        steps = list(torch.full((len(names),), float(step), device=weights[0].device))
+        adam(
+            weights, [_gradient(weight) for weight in weights], means, squares, [], steps, fused=True,
+            amsgrad=False, beta1=0.9, beta2=0.99, lr=rate, weight_decay=decay, eps=1e-8, maximize=False,
+            decoupled_weight_decay=True,
+        )  # fmt: skip
+
+    def _step_muon(self, rate: float, momentum: float) -> None:
+        alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for name in self._muon:
+            weight, mean = self._weights[name], self._moments[f"mean.{name}"]
+            mean.lerp_(_gradient(weight), 1 - momentum)
+            direction = _gradient(weight).lerp_(mean, momentum)
+            rows = self._parts.get(name.split(".")[2], [len(weight)])
+            for part, part_direction in zip(weight.split(rows), direction.split(rows), strict=True):
+                alike[part.shape].append((part, part_direction))
+        for (outputs, inputs), pairs in alike.items():
+            directions = torch.stack([direction for _, direction in pairs])
+            updates = _orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
+            parts = [part for part, _ in pairs]
+            torch._foreach_mul_(parts, 1 - rate * WEIGHT_DECAY)
+            torch._foreach_add_(parts, list(updates), alpha=-rate * max(1.0, outputs / inputs) ** 0.5)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
+def _gradient(weight: Tensor) -> Tensor:
+    assert weight.grad is not None
+    return weight.grad
+
+
+def _orthogonalise(matrices: Tensor) -> Tensor:
     """Bring every singular value near 1, by Muon's five Newton-Schulz steps."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x: Tensor = (matrix.T if tall else matrix) / (matrix.norm() + 1e-7)
+    tall = matrices.shape[1] > matrices.shape[2]
+    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+        x = x @ factor if tall else factor @ x
+    return x

@@ -60,13 +60,25 @@ def is_constant(node: ast.AST) -> bool:
     return defines_function or all(map(is_constant, ast.iter_child_nodes(node)))
 
 
-def constructor_keywords(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
-    """The keywords with which the script itself calls its classes, as in `model = GPT(heads=8)`."""
-    classes = {statement.name for statement in statements if isinstance(statement, ast.ClassDef)}
-    for statement in statements:
-        for node in () if isinstance(statement, ast.ClassDef) else ast.walk(statement):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in classes:
-                yield from ((k.arg, k.value) for k in node.keywords if k.arg and is_constant(k.value))
+def constructor_arguments(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr | None]]:
+    """What the script itself passes to its classes, as in `GPT(65, heads=8)`. None is a function's local."""
+    classes = {s.name: _parameter_names(s) for s in statements if isinstance(s, ast.ClassDef)}
+    for statement in (s for s in statements if not isinstance(s, ast.ClassDef)):
+        nodes = list(ast.walk(statement))
+        assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        local = assigned | {n.arg for n in nodes if isinstance(n, ast.arg)}
+        for call in (n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") in classes):
+            passed = [*zip(classes[ast.unparse(call.func)], call.args, strict=False)]
+            for name, value in passed + [(k.arg, k.value) for k in call.keywords if k.arg]:
+                hidden = isinstance(statement, ast.FunctionDef) and getattr(value, "id", "") in local
+                yield name, None if hidden else value
+
+
+def _parameter_names(definition: ast.ClassDef) -> list[str]:
+    for part in definition.body:
+        if isinstance(part, ast.FunctionDef) and part.name == "__init__":
+            return [parameter.arg for parameter in part.args.args[1:]]
+    return [ast.unparse(part.target) for part in definition.body if isinstance(part, ast.AnnAssign)]
 
 
 def calls_in_constructor(statements: list[ast.stmt], class_name: str) -> list[ast.Call]:

@@ -72,21 +72,38 @@ class UserCode(MetaPathFinder, Loader):
         statements = filtering.parse(path)
         self.statements += statements
         for name in filtering.names_used(statements) - vars(builtins).keys():
-            if (
-                value := self._filler(name)
-            ) is not MISSING:  # such as vocab_size = len(chars), which is skipped
+            # Such as vocab_size = len(chars), which is skipped.
+            if (value := self._filler(name)) is not MISSING:
                 scope[name] = value
                 if meaning(name) in ("heads", "context") and self._correction(name) is MISSING:
                     self._placeholders.add(name)
         self._execute(statements, scope, path)
         passed = defaultdict(list)
-        for name, expression in filtering.constructor_keywords(statements):
-            written = self._written[getattr(expression, "id", "")].get("", MISSING)
-            with suppress(ValueError):
-                value = ast.literal_eval(expression) if written is MISSING else written
-                passed[name].append(value)
+        for name, expression in filtering.constructor_arguments(statements):
+            passed[name].append(MISSING if expression is None else self._written_value(expression))
         for name, values in passed.items():
-            self._agree(name, values)
+            # What is passed outranks a constant of the same meaning, even when it cannot be read here.
+            if meaning(name) == "heads":
+                for other in [other for other in self.constants if meaning(other) == "heads"]:
+                    del self.constants[other]
+            if MISSING not in values:
+                self._agree(name, values)
+
+    def _written_value(self, expression: ast.expr) -> Any:
+        """A literal, or a constant by its name, as in `HEADS`, `config.HEADS` or `config["heads"]`."""
+        with suppress(ValueError, TypeError):
+            return ast.literal_eval(expression)
+        if isinstance(expression, ast.Name):
+            return self._written[expression.id].get("", MISSING)
+        if isinstance(expression, ast.Attribute | ast.Subscript):
+            key = (
+                expression.attr
+                if isinstance(expression, ast.Attribute)
+                else getattr(expression.slice, "value", "")
+            )
+            owner, mentions = ast.unparse(expression.value), self._written[key]
+            return mentions.get("" if owner in self._modules else owner, MISSING)
+        return MISSING
 
     def _execute(self, statements: list[ast.stmt], scope: dict[str, Any], path: Path) -> None:
         for statement in statements:

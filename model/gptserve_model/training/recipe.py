@@ -1,0 +1,167 @@
+"""Fills in what the user left out, from the machine and the corpus, and makes the first weights."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.errors import GptserveError, describe
+from gptserve_model.model import Model
+from gptserve_model.tokenizer import END_OF_TEXT
+from gptserve_model.torch_ops import Dropout
+from gptserve_model.training.data import Corpus
+from gptserve_model.training.settings import Arch, TrainSettings
+from gptserve_model.weights import weight_shapes
+
+_BIASES = dict.fromkeys(["qkv_bias", "attention_out_bias", "mlp_bias", "norm_bias"], True)
+ARCHITECTURES: dict[Arch, dict[str, Any]] = {
+    "llama": {"norm": "rmsnorm", "positions": "rotary", "activation": "silu", "gated": True, "tied": True},
+    "gpt2": {"activation": "gelu_tanh", "tied": True, **_BIASES},
+    "sinusoidal": {"positions": "sinusoidal", "tied": True, "mlp_bias": True, "norm_bias": True},
+    "learned": {"activation": "relu", "head_bias": True, **_BIASES},
+}
+SHAPE_FIELDS = ("arch", "layers", "heads", "width", "tokenizer", "vocab_size")
+
+# Layers, width, context and tokens in a step. On a GPU, the first row that the corpus is large enough for.
+CPU_SHAPE = (4, 128, 128, 2048)
+GPU_SHAPES = {10**9: (12, 768, 1024, 1 << 18), 10**8: (8, 512, 512, 1 << 16), 0: (6, 384, 256, 1 << 14)}
+CPU_WORK, GPU_WORK = 10**13, 5 * 10**17  # parameters times tokens, in a run with no budget
+MAX_PASSES, MAX_FINE_TUNING_PASSES = 20, 3
+PASS_WORK = {"cpu": 10**11, "gpu": 10**12}  # parameters times tokens in one forward pass, for memory's sake
+WARMUP_STEPS = {"muon": 10, "adamw": 100}
+
+
+class Recipe(BaseModel):
+    """Everything that decides a run's steps. It is saved, so a resumed run does not depend on defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    steps: int | None
+    minutes: float | None
+    context: int
+    batch: int
+    accumulate: int
+    optimizer: Literal["muon", "adamw"]
+    learning_rate: float
+    warmup_steps: int
+    schedule: Literal["linear", "cosine"]
+    clip: float
+    dropout: float | None
+    dropout_sites: tuple[str, ...]
+    bfloat16: bool
+    seed: int
+
+    def progress(self, step: int, seconds: float) -> float:
+        """The share of the budget that is spent."""
+        shares = [
+            step / self.steps if self.steps else 0.0,
+            seconds / 60 / self.minutes if self.minutes else 0.0,
+        ]
+        return min(1.0, max(shares))
+
+    def rate(self, step: int, progress: float) -> float:
+        """The share of the peak learning rate for the step after `step`."""
+        decay = 1 - progress if self.schedule == "linear" else 0.55 + 0.45 * math.cos(math.pi * progress)
+        return min(1.0, (step + 1) / self.warmup_steps) * decay
+
+    def dropout_after(self, passes: float) -> Dropout:
+        """Dropout only slows learning until the text has been seen several times."""
+        share = min(0.2, 0.05 * (passes // 4)) if self.dropout is None else self.dropout
+        return Dropout(**dict.fromkeys(self.dropout_sites, share))
+
+
+def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: str) -> Model:
+    arch, (layers, width, context, _) = settings.arch or "llama", _shape(corpus, device)
+    width = settings.width or width
+    heads = settings.heads or next(
+        h for h in range(max(4, width // 64), 0, -1) if width % (2 * h) == 0 or h == 1
+    )
+    if width % heads:
+        raise GptserveError(f"--width {width} is not a multiple of --heads {heads}")
+    try:
+        config = ModelConfig(
+            vocab_size=max(corpus.tokenizer.ids) + 1,
+            context=settings.context or max(2, min(context, corpus.training_tokens // 4)),
+            width=width,
+            layers=settings.layers or layers,
+            heads=heads,
+            kv_heads=heads,
+            head_size=width // heads,
+            mlp_width=width * (3 if ARCHITECTURES[arch].get("gated") else 4),
+            # Unscaled, small embeddings would drown in sinusoids of amplitude 1.
+            embedding_scale=width**0.5 if arch == "sinusoidal" else 1.0,
+            **ARCHITECTURES[arch],
+        )
+    except ValidationError as error:
+        raise GptserveError(f"{describe(error)}; change --width or --heads") from None
+
+    generator, weights = torch.Generator().manual_seed(settings.seed), {}
+    for tensor, shape in weight_shapes(config).items():
+        if tensor.endswith((".bias", "_out.weight")):  # so every block starts as the identity
+            weights[tensor] = torch.zeros(shape)
+        elif tensor.endswith("norm.weight"):
+            weights[tensor] = torch.ones(shape)
+        else:
+            weights[tensor] = torch.randn(shape, generator=generator) * shape[1] ** -0.5 / 2
+    eos_ids = tuple(id_ for id_ in [corpus.tokenizer.id_of(END_OF_TEXT)] if id_ is not None)
+    return Model(name, config, weights, corpus.tokenizer, GenerationDefaults(eos_ids=eos_ids))
+
+
+def plan(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
+    _, _, usual_context, step_tokens = _shape(corpus, device)
+    context, tuning, gpu = model.config.context, settings.init is not None, device == "cuda"
+    if tuning:
+        if (settings.context or 0) > context:
+            raise GptserveError(f"--context {settings.context} is more than the model's own {context}")
+        context = settings.context or max(2, min(context, 2 * usual_context, corpus.training_tokens // 4))
+    corpus.check_size(context)
+    if settings.minutes and settings.minutes < 1:  # a short run gains more from more steps
+        step_tokens //= 2
+    batch = settings.batch or max(processes, min(step_tokens, corpus.training_tokens // 4) // context)
+    if batch < processes:
+        raise GptserveError(f"--batch {batch} cannot be shared among {processes} processes")
+    tokens = min(
+        (GPU_WORK if gpu else CPU_WORK) // model.parameters,
+        (MAX_FINE_TUNING_PASSES if tuning else MAX_PASSES) * corpus.training_tokens,
+    )
+    steps = settings.steps or (None if settings.minutes else max(50, tokens // (batch * context)))
+    pass_work = batch * context * model.parameters / processes
+    optimizer = settings.optimizer or ("adamw" if tuning else "muon")
+    rate = {"muon": 0.03, "adamw": 1e-3}[optimizer] * (0.1 if tuning else 1)
+    own_dropout = {"sinusoidal": ("embedding", "attention", "residual"), "learned": ("residual",)}.get(
+        settings.arch or ""
+    )
+    return Recipe(
+        steps=steps,
+        minutes=settings.minutes,
+        context=context,
+        batch=batch,
+        accumulate=settings.accumulate or math.ceil(pass_work / PASS_WORK["gpu" if gpu else "cpu"]),
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate or rate,
+        warmup_steps=max(1, min(WARMUP_STEPS[optimizer], (steps or 100) // 10)),
+        schedule=settings.schedule,
+        clip=settings.clip,
+        dropout=0.1 if own_dropout and settings.dropout is None else settings.dropout,
+        dropout_sites=own_dropout or ("embedding", "residual"),
+        bfloat16=settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device)),
+        seed=settings.seed,
+    )
+
+
+def has_bfloat16(device: str) -> bool:
+    """Whether it is multiplied in hardware. Emulated, it is many times slower than float32."""
+    if device == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    allowed = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(
+        allowed and torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def _shape(corpus: Corpus, device: str) -> tuple[int, int, int, int]:
+    if device != "cuda":
+        return CPU_SHAPE
+    return next(shape for least, shape in GPU_SHAPES.items() if corpus.training_tokens >= least)

@@ -1,0 +1,65 @@
+"""The processes that train together under torchrun. Started any other way, the team is one process."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import distributed
+
+from gptserve_model.devices import usable_cores
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader writes files and reports."""
+        return self.rank == 0
+
+    def total(self, *values: float) -> list[float]:
+        """Each value summed over the team. Everyone waits here, and then knows the same."""
+        if self.size == 1:
+            return list(values)
+        sums = torch.tensor(values, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(sums)
+        return sums.tolist()
+
+
+@contextmanager
+def join_team(device: str) -> Iterator[Team]:
+    size, neighbours = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    torch.set_num_threads(
+        min(torch.get_num_threads(), max(1, usable_cores(os.cpu_count() or 1) // neighbours))
+    )
+    where = (
+        torch.device(device, int(os.environ.get("LOCAL_RANK", 0)))
+        if device == "cuda"
+        else torch.device(device)
+    )
+    if device == "cuda":
+        torch.cuda.set_device(where)
+    _keep_freed_memory()
+    if size == 1:
+        yield Team(0, 1, where)
+        return
+    distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    try:
+        yield Team(distributed.get_rank(), size, where)
+    finally:
+        distributed.destroy_process_group()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns a step's activations to the system, and faulting them in again can double its time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameters
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

@@ -1,0 +1,112 @@
+"""Nothing is lost to a signal, a kill or a loss that blows up."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gptserve_model.errors import GptserveError
+from gptserve_model.loading import load_model
+from gptserve_model.training import stepping
+from gptserve_model.training.state import State
+from tests.models import DATA
+from tests.running import GPTSERVE, wait_until
+from tests.training.fruit import SMALL, TEXT, as_flags, run
+
+posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")
+OPTIONS = {"steps": 120, "dropout": 0.2, "arch": "sinusoidal"}  # a pass over the text is 47 steps
+
+
+def assert_same_run(a, b):
+    states = [State.load(out.with_suffix(".resume")) for out in (a, b)]
+    for part in (lambda s: s.model.weights, lambda s: s.moments):
+        torch.testing.assert_close(*map(part, states), rtol=0, atol=0)
+    torch.testing.assert_close(load_model(a).weights, load_model(b).weights, rtol=0, atol=0)
+
+
+def logged_steps(out):
+    log = out.with_suffix(".log.jsonl")
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def test_stopping_and_resuming_gives_the_unbroken_weights(text_file):
+    unbroken, _, _ = run(text_file, "unbroken", **OPTIONS)
+    out, result, _ = run(text_file, stop_after=5, **OPTIONS)
+    assert (result.step, result.validation_loss, out.exists()) == (5, None, True)
+    run(text_file, resume=True, stop_after=55, **OPTIONS)
+    run(text_file, resume=True, shape={})
+    assert_same_run(out, unbroken)
+    assert run(text_file, resume=True, shape={})[2] == []  # a finished run has nothing left to do
+    assert run(text_file, resume=True, shape={}, steps=130)[1].step == 130
+
+
+@posix
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT] if os.name == "posix" else []
+)
+def test_resuming_after_a_signal(number, text_file):
+    options = OPTIONS | {"steps": 400}
+    out = text_file.with_name("fruit.safetensors")
+    command = [*GPTSERVE, "train", text_file, "--out", out, *as_flags(SMALL | options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: logged_steps(out) > 50, seconds=60)
+        process.send_signal(number)
+        log = process.communicate(timeout=60)[1]
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert ("add --resume" in log) == (number != signal.SIGKILL)
+    assert run(text_file, resume=True, shape={})[1].step == logged_steps(out) == 400
+    assert_same_run(out, run(text_file, "unbroken", **options)[0])
+
+
+def test_resuming_refuses_other_options_or_other_text(text_file):
+    run(text_file, stop_after=3, steps=20)
+    with pytest.raises(GptserveError, match="--width was 32"):
+        run(text_file, resume=True, width=64)
+    text_file.write_text(TEXT[::-1])
+    with pytest.raises(GptserveError, match="not the text"):
+        run(text_file, resume=True)
+
+
+def test_training_state_format_1_still_resumes(text_file):
+    shutil.copy(DATA / "format-1.resume", text_file.with_suffix(".resume"))
+    _, result, reports = run(text_file, resume=True, shape={"device": "cpu"})
+    assert (reports[0].step, result.step) == (31, 60)
+    assert reports[0].loss == pytest.approx(2.8205, abs=1e-3)
+
+
+def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_file, monkeypatch):
+    calls, loss = iter(range(1, 99)), stepping.window_loss
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            stepping, "window_loss", lambda *args: loss(*args) * (torch.nan if next(calls) == 27 else 1)
+        )
+        with pytest.raises(GptserveError, match=r"at step 27; .*fruit\.safetensors holds the best"):
+            run(text_file, steps=50)
+    assert load_model(text_file.with_suffix(".safetensors")).config.width == 32
+    assert State.load(text_file.with_suffix(".resume")).position.step == 25
+
+
+@posix
+def test_two_processes_take_the_same_steps_as_one(text_file):
+    options = {"steps": 10, "precision": "float32", "dropout": 0.0, "batch": 15, "accumulate": 2}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    out = text_file.with_name("two.safetensors")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "--local-addr", "127.0.0.1"]
+    result = subprocess.run(
+        [*launcher, "-m", "gptserve", "train", text_file, "--out", out, *as_flags(SMALL | options)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.stderr.count("The best model") == 1
+    one, _, _ = run(text_file, "one", **options)
+    torch.testing.assert_close(load_model(out).weights, load_model(one).weights, rtol=0, atol=1e-3)
