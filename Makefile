@@ -11,9 +11,9 @@ serve: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-# Real models from the Hugging Face hub, and installing the built package.
-test-slow: .venv/.dev
-	$(BIN)/pytest -m network $(ARGS)
+# Real hub models, installing the built package, lm-evaluation-harness, and the playground in Chromium.
+test-slow: .venv/.harness
+	$(BIN)/pytest -m 'network or browser' $(ARGS)
 
 # The GPU backend. With no GPU, its real kernels run under Triton's interpreter.
 test-gpu: .venv/.dev
@@ -37,7 +37,7 @@ lint: .venv/.dev
 
 # Pins what pyproject.toml asks for. ARGS=--upgrade moves the existing pins too.
 lock: .venv/.dev
-	echo 'torch==2.13.0' | $(BIN)/uv pip compile pyproject.toml --extra dev --constraints - --universal \
+	echo 'torch==2.13.0' | $(BIN)/uv pip compile pyproject.toml --all-extras --constraints - --universal \
 		--python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt $(ARGS)
 
 $(BIN)/pip:
@@ -53,3 +53,7 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/.runtime
+
+.venv/.harness: .venv/.dev
+	$(BIN)/pip install --constraint constraints.txt --editable '.[harness]'
+	touch $@

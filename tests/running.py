@@ -17,6 +17,7 @@ from gptserve.api.server import Server, bind
 from gptserve.backends.runner import Chunk, Draw
 from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
 
@@ -86,15 +87,25 @@ def wait_until(condition, seconds=30):
 @contextmanager
 def serving(model, **settings):
     """An HTTP client of a real server. Its `engine` attribute is the server's."""
-    with open_engine(model, **settings) as engine, bind("127.0.0.1", 0) as listener:
+    with open_engine(model, **settings) as engine:
+        catalog = Catalog()
+        catalog.put(model.name, engine)
+        with serving_catalog(catalog) as client:
+            client.engine = engine
+            yield client
+
+
+@contextmanager
+def serving_catalog(catalog):
+    with bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(engine, drain_seconds=0)
+        server = Server(catalog, drain_seconds=0)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             wait_until(lambda: server.started)
             with httpx.Client(base_url=url, timeout=30, trust_env=False) as client:
-                client.engine = engine
+                client.catalog = catalog
                 yield client
         finally:
             server.should_exit = True

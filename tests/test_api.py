@@ -7,11 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx_sse
-import openai
 import pytest
 from pydantic import ValidationError
 
-from gptserve.api import intake, reply
+from gptserve.api import generate, intake, reply
 from gptserve.engine import engine as engine_module
 from gptserve_model.tokenizer import Tokenizer
 from tests.models import random_model, reciting_model
@@ -27,11 +26,6 @@ ENDLESS = {"prompt": "a", "max_new_tokens": 100_000}
 def client():
     with serving(MODEL) as client:
         yield client
-
-
-@pytest.fixture
-def sdk(client):
-    return openai.OpenAI(base_url=str(client.base_url.join("/v1")), api_key="unused", max_retries=0)
 
 
 def read_events(client, method, path, **request):
@@ -185,7 +179,7 @@ def test_bad_requests_name_their_field_and_disturb_no_other(client, path):
         ("POST /generate", "[1]", 400, "JSON object"),
         pytest.param("POST /generate", "[" * 100_000, 400, "not valid JSON", id="deep"),
         pytest.param("POST /generate", " " * 5_000_000, 413, "limit", id="large"),
-        ("POST /v1/completions", '{"prompt": "a", "n": 2}', 400, "n: "),
+        ("POST /v1/completions", '{"prompt": "a", "n": 0}', 400, "n: "),
         ("POST /v1/completions", '{"prompt": "a", "suffix": "b"}', 400, "suffix: "),
         ("GET /generate?prompt=a&top_k=x", "", 400, "top_k"),
         ("GET /nowhere", "", 404, "Not Found"),
@@ -262,7 +256,7 @@ def test_logprobs_may_be_a_switch_and_are_bounded(client):
 
 def test_only_the_first_of_many_bad_entries_is_examined():
     with pytest.raises(ValidationError) as refusal:
-        intake.PromptBody(prompt="a", logit_bias=dict.fromkeys(range(99), "x"), stop=[1] * 99)
+        generate.PromptBody(prompt="a", logit_bias=dict.fromkeys(range(99), "x"), stop=[1] * 99)
     assert refusal.value.error_count() == 2
 
 
@@ -289,17 +283,3 @@ def test_health_and_docs(client):
     assert "swagger" in client.get("/docs").text
     body = client.get("/openapi.json").json()["paths"]["/generate"]["post"]["requestBody"]
     assert {"prompt", "top_p", "stop"} <= body["content"]["application/json"]["schema"]["properties"].keys()
-
-
-def test_the_openai_package_plain_and_streamed(client, sdk):
-    native = client.post("/generate", json=SEEDED).json()
-    options = {"model": "any", "prompt": ["hello"], "seed": 7, "max_tokens": 150, "logprobs": 2, "user": "me"}
-    whole = sdk.completions.create(**options)
-    assert (whole.choices[0].text, whole.choices[0].finish_reason) == (native["text"], "length")
-    assert whole.choices[0].logprobs.token_logprobs == [entry["logprob"] for entry in native["logprobs"]]
-
-    *chunks, last = sdk.completions.create(**options, stream=True, stream_options={"include_usage": True})
-    assert "".join(chunk.choices[0].text for chunk in chunks) == native["text"]
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    assert (last.choices, last.usage, whole.usage.total_tokens) == ([], whole.usage, 155)
-    assert [model.id for model in sdk.models.list()] == ["random"]

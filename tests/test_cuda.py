@@ -124,7 +124,9 @@ def test_a_sound_backend_passes_the_probe():
 def test_a_faulty_backend_is_replaced_loudly(fault, monkeypatch, caplog):
     pack, step = cuda.pack, cuda.CudaRunner.step
     if fault == "wrong weights":
-        monkeypatch.setattr(cuda, "pack", lambda *args: (w := pack(*args)) | {"rotary": w["rotary"].flip(0)})
+        monkeypatch.setattr(
+            cuda, "pack", lambda *args: ((w := pack(*args)[0]) | {"rotary": w["rotary"].flip(0)}, {})
+        )
     elif fault == "wrong draw":
         monkeypatch.setattr(cuda.CudaRunner, "step", lambda *args: [step(*args)[0]._replace(token=0)])
     else:

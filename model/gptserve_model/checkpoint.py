@@ -37,14 +37,14 @@ def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) ->
 def is_checkpoint(path: Path) -> bool:
     """Whether we wrote this file, in any version of the format."""
     try:
-        with safe_open(path, framework="pt") as file:
+        with safe_open(path, framework="pt", backend="pread") as file:
             return "gptserve_format" in (file.metadata() or {})
     except SafetensorError:
         return False
 
 
 def load_checkpoint(path: Path) -> Model:
-    weights, metadata = read_safetensors(path)
+    weights, metadata = read_safetensors(path, mapped=False)  # it may be rewritten while it is being loaded
     version = metadata.get("gptserve_format")
     if version != str(FORMAT_VERSION):
         raise ModelError(
@@ -63,12 +63,12 @@ def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
     return Model(name, config, weights, tokenizer, defaults)
 
 
-def read_safetensors(path: Path) -> tuple[Weights, dict[str, str]]:
-    """A file's tensors, memory-mapped, and its metadata."""
+def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str, str]]:
+    """A file's tensors and its metadata."""
     with path.open("rb") as stream:
         start = stream.read(32)
     try:
-        with safe_open(path, framework="pt") as file:
+        with safe_open(path, framework="pt", backend="mmap" if mapped else "pread") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
         if not start:

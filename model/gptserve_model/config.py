@@ -69,3 +69,5 @@ class GenerationDefaults(BaseModel):
     bos_id: int | None = None
     eos_ids: tuple[int, ...] = ()
     on_context_full: OnContextFull = "slide"
+    chat_template: str | None = None
+    chat_tokens: dict[str, str] = {}  # what the template calls bos_token, eos_token and so on

@@ -45,6 +45,11 @@ def export_folder(model: Model, folder: Path) -> None:
         }
         for name, id_ in (("bos_token", defaults.bos_id), ("eos_token", next(iter(defaults.eos_ids), None))):
             files["tokenizer_config.json"][name] = None if id_ is None else model.tokenizer.label(id_)
+        if defaults.chat_template:
+            files["tokenizer_config.json"] |= {
+                "chat_template": defaults.chat_template,
+                **defaults.chat_tokens,
+            }
 
     folder.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.resolve().parent) as scratch:

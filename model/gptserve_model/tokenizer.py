@@ -89,6 +89,15 @@ class Tokenizer:
             return str(self._inner.id_to_token(id_))
         return self.piece(id_).decode(errors="backslashreplace")
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The whole text, with special tokens by name."""
+        start = next((index for index, id_ in enumerate(ids) if id_ not in self._special), 0)
+        parts = (
+            self.label(id_).encode() if id_ in self._special else self.piece(id_, index == start)
+            for index, id_ in enumerate(ids)
+        )
+        return b"".join(parts).decode(errors="replace")
+
     def id_of(self, token: str) -> int | None:
         id_: int | None = self._inner.token_to_id(token)
         return id_

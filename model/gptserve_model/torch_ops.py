@@ -1,6 +1,6 @@
 """The forward pass's operations in plain torch: differentiable, and the reference for the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class TorchOps:
     """Runs whole sequences with no cache. A subclass adds one by replacing `mix` and `pick`."""
 
     config: ModelConfig
-    weights: Weights  # with the derived ones
+    weights: Mapping[str, Tensor]  # with the derived ones
     tokens: Tensor  # [..., tokens]
     positions: Tensor  # [tokens]
     dropout: Dropout = NO_DROPOUT

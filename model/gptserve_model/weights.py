@@ -1,6 +1,7 @@
 """The tensors that a config calls for: those that are stored, and those that follow from it."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,18 +12,24 @@ from gptserve_model.errors import ModelError
 Weights = dict[str, Tensor]
 
 
-class Converted(Weights):
+Readable = Mapping[str, Tensor | Callable[[], Tensor]]  # a function unpacks a tensor when it is wanted
+
+
+class Converted(Mapping[str, Tensor]):
     """Weights in another precision, one at a time as they are read, so that a model is not held twice."""
 
-    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
-        super().__init__(weights)
-        self._dtype = dtype
+    def __init__(self, weights: Readable, dtype: torch.dtype, device: str | None = None) -> None:
+        self._weights, self._dtype, self._device = weights, dtype, device
 
     def __getitem__(self, name: str) -> Tensor:
-        return super().__getitem__(name).to(self._dtype)
+        held = self._weights[name]
+        return (held if isinstance(held, Tensor) else held()).to(self._device, self._dtype)
 
-    def get(self, name: str) -> Tensor | None:  # type: ignore[override]
-        return self[name] if name in self else None  # noqa: SIM401
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -1,56 +1,104 @@
-"""The FastAPI application around a running engine."""
+"""The FastAPI application around a catalog of running engines."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
-from gptserve.api import completions, generate
+from gptserve.api import attention, generate, openai_chat, openai_completions, tokens
 from gptserve.api.errors import STATUSES, error_response
+from gptserve.api.intake import Engines
 from gptserve.api.reply import Doorbell
-from gptserve.engine.engine import Engine, Status
+from gptserve.engine.catalog import Catalog
+from gptserve.engine.engine import Status
 from gptserve.version import VERSION
+from gptserve_model.model import ModelInfo
+
+PLAYGROUND = Path(__file__).with_name("playground")
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
+    "cache-control": "no-cache",
+}
 
 
 @dataclass(frozen=True)
 class Health:
+    """The counts are over all models, and the rest describes the default one."""
+
     status: Status
-    model: str
-    device: str
-    backend: str
-    dtype: str
     running: int
     waiting: int
     kv_blocks_used: int
+    model: str | None = None
+    device: str | None = None
+    backend: str | None = None
+    dtype: str | None = None
 
 
-def create_app(engine: Engine) -> FastAPI:
+def create_app(catalog: Catalog) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.doorbell = Doorbell()
+        app.state.doorbell, app.state.map_maker = Doorbell(), attention.MapMaker()
         yield
+        app.state.map_maker.thread.shutdown(wait=False, cancel_futures=True)
 
     app = FastAPI(title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None)
-    app.state.engine = engine
-    app.include_router(generate.router)
-    app.include_router(completions.router)
+    app.state.catalog = catalog
+    for module in (generate, openai_completions, openai_chat, tokens, attention):
+        app.include_router(module.router)
     app.add_exception_handler(HTTPException, error_response)
     for kind, _, _ in STATUSES:
         app.add_exception_handler(kind, error_response)
 
     @app.get("/health", responses={503: {"model": Health}})
     async def health(response: Response) -> Health:
-        """200 only while the engine makes progress."""
-        runner, scheduler, status = engine.runner, engine.scheduler, engine.status
+        """200 only while every engine makes progress."""
+        engines, current = catalog.running(), catalog.current()
+        status: Status = next((engine.status for engine in current if engine.status != "ok"), "ok")
         response.status_code = 200 if status == "ok" else 503
-        counts = len(scheduler.running), engine.waiting, scheduler.blocks_used
-        return Health(status, engine.model.name, runner.device, runner.backend, runner.dtype, *counts)
+        return Health(
+            status,
+            sum(len(engine.scheduler.running) for engine in engines),
+            sum(engine.waiting for engine in engines),
+            sum(engine.scheduler.blocks_used for engine in engines),
+            *(
+                part
+                for e in current[:1]
+                for part in (e.model.name, e.runner.device, e.runner.backend, e.runner.dtype)
+            ),
+        )
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The models that are being served. The first is the default."""
+        return {"object": "list", "data": [_card(engine.model) for engine in catalog.current()]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, engines: Engines) -> dict[str, Any]:
+        return _card(engines(name, True).model)
+
+    files = {path.name: path for path in PLAYGROUND.iterdir()}
+
+    @app.get("/playground/{name}", include_in_schema=False)
+    async def playground_file(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        return FileResponse(files[name], media_type=MEDIA_TYPES[files[name].suffix], headers=PAGE_HEADERS)
 
     @app.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
+    async def playground() -> Response:
+        return await playground_file("index.html")
 
     return app
+
+
+def _card(model: ModelInfo) -> dict[str, Any]:
+    sizes = {"context": model.config.context, "layers": model.config.layers, "heads": model.config.heads}
+    chat = bool(model.defaults.chat_template)
+    return {"id": model.name, "object": "model", "created": 0, "owned_by": "gptserve", "chat": chat, **sizes}

@@ -8,14 +8,10 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError, UnknownModelError
 
 # ASCII only: clients split lines on U+2028 and U+0085 too. A dataclass is written as its fields.
 to_json = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,61 @@
 """`/generate`: the native route."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
 
-from gptserve.api.errors import ERROR_RESPONSES, UnknownModelError
-from gptserve.api.intake import PromptBody, body_schema, engine_of, prepare, read_body, validate
+from gptserve.api.errors import ERROR_RESPONSES
+from gptserve.api.intake import (
+    Engines,
+    ServedOptions,
+    body_schema,
+    off_the_loop_if_large,
+    read_body,
+    validate,
+)
 from gptserve.api.reply import Reply
+from gptserve.engine.engine import Engine
 from gptserve.engine.results import Completion, Delta
 
 router = APIRouter(responses=ERROR_RESPONSES)
 EVENT_STREAM: dict[str, Any] = {"content": {"text/event-stream": {}}}
 
 
-class NativeDialect:
-    def whole(self, answer: Completion) -> object:
-        return answer
+class PromptBody(ServedOptions):
+    prompt: SkipValidation[str | list[int]] = Field(description="Text, or a list of token ids.")
 
-    def events(self, delta: Delta) -> list[object]:
-        return [{name: value for name, value in vars(delta).items() if value is not None}]
+
+class NativeDialect:
+    def whole(self, answers: Sequence[Completion]) -> object:
+        return answers[0]
+
+    def event(self, index: int, delta: Delta) -> object:
+        return {name: value for name, value in vars(delta).items() if value is not None}
+
+    def closing(self, ends: Sequence[Completion]) -> None:
+        return None
 
 
 @router.post(
     "/generate", openapi_extra=body_schema(PromptBody), responses={200: {"model": Completion, **EVENT_STREAM}}
 )
-async def generate(http: Request) -> Response:
+async def generate(http: Request, engines: Engines) -> Response:
     """Continue a prompt. `"stream": true` or `Accept: text/event-stream` gives server-sent events."""
     body = await read_body(http, PromptBody)
-    return await _reply(http, body, body.stream or "text/event-stream" in http.headers.get("accept", ""))
+    return await _reply(
+        http,
+        engines(body.model, False),
+        body,
+        body.stream or "text/event-stream" in http.headers.get("accept", ""),
+    )
 
 
 def _query_schema() -> dict[str, Any]:
     fields = PromptBody.model_json_schema()["properties"] | {"prompt": {"type": "string"}}
-    fields["logit_bias"] = {"type": "string", "description": fields["logit_bias"]["description"]}
+    for name in ("logit_bias", "json_schema"):  # as JSON text
+        fields[name] = {"type": "string", "description": fields[name]["description"]}
     parameters = [
         {"name": name, "in": "query", "required": name == "prompt", "schema": schema}
         for name, schema in fields.items()
@@ -44,16 +67,15 @@ def _query_schema() -> dict[str, Any]:
 @router.get(
     "/generate", openapi_extra=_query_schema(), response_class=Response, responses={200: EVENT_STREAM}
 )
-async def generate_for_event_source(http: Request) -> Response:
+async def generate_for_event_source(http: Request, engines: Engines) -> Response:
     """The same stream, for a browser's EventSource."""
     if "last-event-id" in http.headers:  # it reconnects after every stream, until it is told 204
         return Response(status_code=204)
     values = {**http.query_params, "stop": http.query_params.getlist("stop")}
-    return await _reply(http, validate(PromptBody, values), stream=True)
+    body = validate(PromptBody, values)
+    return await _reply(http, engines(body.model, False), body, stream=True)
 
 
-async def _reply(http: Request, body: PromptBody, stream: bool) -> Response:
-    engine = engine_of(http)
-    if body.model not in (None, engine.model.name):
-        raise UnknownModelError("model", f"this server has only {engine.model.name!r}")
-    return Reply(engine, await prepare(http, body), NativeDialect(), stream, last_id=http.method == "GET")
+async def _reply(http: Request, engine: Engine, body: PromptBody, stream: bool) -> Response:
+    request = await off_the_loop_if_large(http, body, lambda: engine.prepare(body.prompt, body))
+    return Reply(engine, [request], NativeDialect(), stream, last_id=http.method == "GET")

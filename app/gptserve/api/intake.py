@@ -2,30 +2,32 @@
 
 import asyncio
 import json
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
+from typing import Annotated, Any, TypeVar
 
-from fastapi import HTTPException
+from fastapi import Depends, HTTPException
 from fastapi import Request as HttpRequest
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import GenerationOptions
-from gptserve.engine.request import Request
 
 MAX_BODY_BYTES = 4 << 20
 MAX_FIELDS = 200
 CLIENT_SECONDS = 60.0  # for sending a body, and for taking each part of a stream
-LONG_PROMPT = 2000  # characters or ids; longer ones are prepared off the event loop
+LARGE_BYTES = 2000
+EXAMPLE = {"prompt": "ROMEO:", "temperature": 0.8}
 
 Body = TypeVar("Body", bound=BaseModel)
+Result = TypeVar("Result")
 
 
-class PromptBody(GenerationOptions):
-    prompt: SkipValidation[str | list[int]] = Field(description="Text, or a list of token ids.")
-    model: str | None = Field(None, description="The model's name.")
+class ServedOptions(GenerationOptions):
+    model: str | None = Field(None, description="The model's name. By default, the first.")
     stream: bool = Field(False, description="Answer with server-sent events.")
 
 
@@ -38,6 +40,7 @@ async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
                 body += part
                 if len(body) > MAX_BODY_BYTES:
                     raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+        http.state.body_bytes = len(body)
         values = json.loads(body)
     except (ClientDisconnect, TimeoutError):
         raise InvalidRequestError(None, "the body was cut short") from None
@@ -55,19 +58,30 @@ def validate(kind: type[Body], values: dict[str, Any]) -> Body:
         raise InvalidRequestError.from_validation(error) from None
 
 
-def body_schema(kind: type[BaseModel]) -> dict[str, Any]:
-    """The OpenAPI description of a body that `read_body` reads."""
-    content = {"schema": kind.model_json_schema(), "example": {"prompt": "ROMEO:", "temperature": 0.8}}
+def body_schema(kind: type[BaseModel], example: object = EXAMPLE) -> dict[str, Any]:
+    """The OpenAPI description of a body that `read_body` reads, with its definitions written in place."""
+    schema = kind.model_json_schema()
+    definitions = schema.pop("$defs", {})
+    inlined = json.loads(
+        json.dumps(schema), object_hook=lambda o: definitions.get(o.get("$ref", "").rpartition("/")[2], o)
+    )
+    content = {"schema": inlined, "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
-def engine_of(http: HttpRequest) -> Engine:
-    engine: Engine = http.app.state.engine
-    return engine
+async def _engines(http: HttpRequest) -> AsyncIterator[Callable[[str | None, bool], Engine]]:
+    """`Catalog.use`, for as long as the response lasts."""
+    with ExitStack() as held:
+        yield lambda name, any_name: held.enter_context(http.app.state.catalog.use(name, any_name))
 
 
-async def prepare(http: HttpRequest, body: PromptBody) -> Request:
-    engine = engine_of(http)
-    if isinstance(body.prompt, str | list) and len(body.prompt) + len(body.logit_bias) > LONG_PROMPT:
-        return await run_in_threadpool(engine.prepare, body.prompt, body)
-    return engine.prepare(body.prompt, body)
+Engines = Annotated[Callable[[str | None, bool], Engine], Depends(_engines)]
+
+
+async def off_the_loop_if_large(
+    http: HttpRequest, body: GenerationOptions, prepare: Callable[[], Result]
+) -> Result:
+    """Tokenizing a long prompt, or compiling any grammar, must not hold up other streams."""
+    size = getattr(http.state, "body_bytes", len(http.scope["query_string"])) * getattr(body, "n", 1)
+    constrained = body.json_schema is not None or body.regex or getattr(body, "response_format", None)
+    return await run_in_threadpool(prepare) if constrained or size > LARGE_BYTES else prepare()

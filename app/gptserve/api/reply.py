@@ -1,7 +1,9 @@
-"""The one output path: runs a request for as long as its client stays, streamed or not."""
+"""The one output path: runs requests for as long as their client stays, streamed or not."""
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from fastapi import Response
@@ -10,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from gptserve.api.errors import explain, to_json
 from gptserve.api.intake import CLIENT_SECONDS
 from gptserve.engine.engine import Engine
-from gptserve.engine.errors import UnavailableError
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
+from gptserve_model.errors import GptserveError
 
 PING_SECONDS = 15.0
 STREAM_HEADERS = [
@@ -25,9 +27,12 @@ STREAM_HEADERS = [
 class Dialect(Protocol):
     """How one API words its output, as objects for `to_json`."""
 
-    def whole(self, answer: Completion) -> object: ...
+    def whole(self, answers: Sequence[Completion]) -> object: ...
 
-    def events(self, delta: Delta) -> list[object]: ...
+    def event(self, index: int, delta: Delta) -> object: ...
+
+    def closing(self, ends: Sequence[Completion]) -> object | None:
+        """An event to follow the last deltas."""
 
 
 class Doorbell:
@@ -51,31 +56,49 @@ class Doorbell:
 
 
 class Reply(Response):
-    """The request starts and is released inside this response's call, so no hang-up can leak it."""
+    """Requests start and are released inside this response's call, so no hang-up can leak one."""
 
     def __init__(
-        self, engine: Engine, request: Request, dialect: Dialect, stream: bool, last_id: bool = False
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        dialect: Dialect,
+        stream: bool,
+        last_id: bool = False,
     ):
         super().__init__()
-        self._engine, self._request, self._dialect = engine, request, dialect
+        self._engine, self._requests, self._dialect = engine, requests, dialect
         self._stream, self._last_id = stream, last_id
+        self._ends: dict[int, Completion] = {}
         self._changed = asyncio.Event()
         self._client_left = self._ping_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        doorbell: Doorbell = scope["app"].state.doorbell
-        self._request.mailbox.listen(lambda: doorbell.ring(self._changed), self._stream)
-        self._engine.submit(self._request)
+        wake = partial(scope["app"].state.doorbell.ring, self._changed)
         watcher = asyncio.create_task(self._watch(receive))
         try:
+            for request in self._requests:
+                request.mailbox.listen(wake, self._stream)
+                self._engine.submit(request)
             if self._stream:
                 await self._send_events(send)
-            elif isinstance(answer := await self._next(), Completion):
-                body = to_json(self._dialect.whole(answer))
+                return
+            while not (self._finished or self._client_left):
+                await self._next()
+            if self._finished:
+                body = to_json(self._dialect.whole(self._ends_in_order()))
                 await Response(body, media_type="application/json")(scope, receive, send)
         finally:
-            self._engine.cancel(self._request)
+            for request in self._requests:
+                self._engine.cancel(request)
             watcher.cancel()
+
+    @property
+    def _finished(self) -> bool:
+        return len(self._ends) == len(self._requests)
+
+    def _ends_in_order(self) -> list[Completion]:
+        return [self._ends[index] for index in range(len(self._requests))]
 
     async def _send_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -95,21 +118,27 @@ class Reply(Response):
         """What to write next, and whether more follows. A failed stream gets no [DONE]."""
         id_line = "id: end\n" if self._last_id else ""
         try:
-            delta = await self._next()
-        except UnavailableError as error:
+            deltas = await self._next()
+        except GptserveError as error:
             return f"{id_line}data: {to_json(explain(error)[1])}\n\n", False
-        if delta is None:
-            return ": ping\n\n", True
-        text = "".join([f"data: {to_json(event)}\n\n" for event in self._dialect.events(delta)])
-        return (f"{id_line}{text}data: [DONE]\n\n", False) if isinstance(delta, Completion) else (text, True)
+        events = [self._dialect.event(index, delta) for index, delta in deltas]
+        if self._finished and (closing := self._dialect.closing(self._ends_in_order())):
+            events.append(closing)
+        text = "".join([f"data: {to_json(event)}\n\n" for event in events]) or ": ping\n\n"
+        return (f"{id_line}{text}data: [DONE]\n\n", False) if self._finished else (text, True)
 
-    async def _next(self) -> Delta | None:
-        """The next output, or None when the client has left or a ping is due."""
-        while not (delta := self._request.mailbox.take()) and not (self._client_left or self._ping_due):
+    async def _next(self) -> list[tuple[int, Delta]]:
+        """Each request's new output; or nothing, when the client has left or a ping is due."""
+        while True:
+            deltas = [
+                (n, delta) for n, request in enumerate(self._requests) if (delta := request.mailbox.take())
+            ]
+            if deltas or self._client_left or self._ping_due:
+                self._ping_due = False
+                self._ends |= {index: delta for index, delta in deltas if isinstance(delta, Completion)}
+                return deltas
             await self._changed.wait()
             self._changed.clear()
-        self._ping_due = False
-        return delta
 
     async def _watch(self, receive: Receive) -> None:
         """The server does not cancel a handler whose client hangs up; it only says so here."""

@@ -10,8 +10,8 @@ import uvicorn
 
 from gptserve.api.app import create_app
 from gptserve.api.settings import ServerSettings
-from gptserve.engine.engine import Engine
-from gptserve.engine.startup import start_engine
+from gptserve.engine.catalog import Catalog
+from gptserve.engine.startup import open_catalog
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
@@ -21,9 +21,9 @@ FAREWELL_SECONDS = 3  # after the drain, for sending each unfinished request its
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, catalog: Catalog, drain_seconds: float) -> None:
         config = uvicorn.Config(
-            create_app(engine),
+            create_app(catalog),
             log_config=None,
             access_log=False,  # a query string holds a prompt
             ws="none",
@@ -31,8 +31,8 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=round(drain_seconds + FAREWELL_SECONDS),
         )
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
-        engine.on_failure = lambda: setattr(self, "should_exit", True)
+        self._catalog, self._drain_seconds = catalog, drain_seconds
+        catalog.on_failure = lambda: setattr(self, "should_exit", True)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -41,24 +41,30 @@ class Server(uvicorn.Server):
             log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
-        self._engine.fail_if_stalled()
+        for engine in self._catalog.running():
+            engine.fail_if_stalled()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Let requests finish. One that runs out of time gets an error, never a clean-looking end."""
-        if unfinished := len(self._engine.scheduler.running) + self._engine.waiting:
+        engines = self._catalog.running()
+        if unfinished := sum(len(engine.scheduler.running) + engine.waiting for engine in engines):
             log.info("Waiting up to %g s for %d requests to finish.", self._drain_seconds, unfinished)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.stop)
+        for engine in engines:
+            asyncio.get_running_loop().call_later(self._drain_seconds, engine.stop)
         await super().shutdown(sockets)
-        self._engine.close()
+        for engine in engines:
+            engine.close()
 
 
 def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
-    with bind(settings.host, settings.port) as listener:
-        engine = start_engine(model, importing, settings, settings.max_queue)
+    with (
+        bind(settings.host, settings.port) as listener,
+        open_catalog(model, importing, settings, settings.max_queue) as catalog,
+    ):
         gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
-        Server(engine, settings.drain_seconds).run([listener])
-    if engine.status == "failed":
+        Server(catalog, settings.drain_seconds).run([listener])
+    if catalog.failed:
         raise GptserveError("the engine failed; the cause is in the log above")
 
 

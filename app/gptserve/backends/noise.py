@@ -9,9 +9,9 @@ from typing import Any
 _DOUBLE_WORD = 2**64 - 1
 
 
-def noise_key(seed: int, index: int) -> int:
-    """63 bits for the `index`th new token of a request."""
-    return _splitmix(_splitmix(seed & _DOUBLE_WORD) + index) >> 1
+def noise_key(seed: int, index: int, choice: int = 0) -> int:
+    """63 bits for the `index`th new token of one of a request's answers."""
+    return _splitmix(_splitmix(seed & _DOUBLE_WORD) + (choice << 32) + index) >> 1
 
 
 def _splitmix(x: int) -> int:

@@ -17,6 +17,7 @@ from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.model import Model
 from gptserve_model.torch_ops import TorchOps
 from gptserve_model.transformer import forward
+from gptserve_model.weights import Readable
 
 BLOCK_SIZE = 16
 STEP_TOKENS = 512
@@ -34,6 +35,7 @@ class ReferenceRunner:
         with if_memory_runs_out(FOR_WEIGHTS):
             moved = {tensor: tensor.to(device, precision, copy=True) for tensor in set(weights.values())}
         self._weights = {name: moved[tensor] for name, tensor in weights.items()}  # a tie stays a tie
+        self.read_back: Readable = self._weights
 
         slot = (config.layers, 2, config.kv_heads, config.head_size)  # one token's keys and values
         block_bytes = BLOCK_SIZE * math.prod(slot) * precision.itemsize
@@ -106,15 +108,21 @@ class PagedOps(TorchOps):
 
 def sample(raw: Tensor, draw: Draw) -> Pick:
     """One token from one row of logits, in float64."""
-    if not raw.max().isfinite():
-        return Pick(NO_TOKEN)
     logits = raw.double()
     if draw.adjustments is not None:
         tokens, penalty, shift = (torch.tensor(draw.adjustments[f]) for f in ("token", "penalty", "shift"))
         old = logits[tokens]
         logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + shift
 
-    if draw.sharpness:
+    if draw.allowed is not None:
+        bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        logits[torch.from_numpy(bits == 0)] = -math.inf
+    if not logits.max().isfinite():
+        return Pick(NO_TOKEN)
+
+    if draw.forced != NO_TOKEN:
+        token = draw.forced
+    elif draw.sharpness:
         odds = ((logits - logits.max()) * draw.sharpness).exp()  # relative to the likeliest token
         if draw.top_k:
             odds[logits < logits.topk(draw.top_k).values[-1]] = 0

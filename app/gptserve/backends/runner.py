@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
+from gptserve_model.weights import Readable
 
-NO_TOKEN = -1  # what is picked from logits that are not finite
+NO_TOKEN = -1  # what is picked when no logit is finite and allowed
 
 # A change to one token's logit: it is moved toward minus infinity by `penalty` (divided if it
 # is positive, multiplied if not), and then `shift` is added.
@@ -28,6 +29,8 @@ class Draw(NamedTuple):
     noise_key: int
     logprobs: int  # how many alternatives to report; -1 reports nothing
     adjustments: NDArray[np.void] | None  # of ADJUSTMENT, each token at most once
+    allowed: NDArray[np.int32] | None = None  # a bit for each token, lowest first
+    forced: int = NO_TOKEN  # a token to score, in place of picking one
 
 
 class Chunk(NamedTuple):
@@ -56,6 +59,11 @@ class Capacity:
     sequences: int  # also the most draws
     step_tokens: int
 
+    @property
+    def tokens(self) -> int:
+        """That the KV pool can hold."""
+        return self.blocks * self.block_size
+
     @classmethod
     def plan(
         cls,
@@ -81,6 +89,7 @@ class Runner(Protocol):
     device: str
     dtype: DtypeName
     capacity: Capacity
+    read_back: Readable  # the serving weights as they are held, for any thread
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
         """Compute and store the chunks' KV, and answer their draws in order."""

@@ -32,6 +32,8 @@ DRAW = np.dtype(
         ("logprobs", WORD),
         ("adjustments", WORD),  # where they are listed in `lists`
         ("adjustment_count", WORD),
+        ("allowed", WORD),  # where its mask is in `lists`, or -1
+        ("forced", WORD),
         ("sharpness", np.float32),
         ("top_p", np.float32),
         ("min_p", np.float32),
@@ -67,6 +69,7 @@ class Layout(NamedTuple):
         sequences = min(rows, capacity.sequences)
         spans = min(rows, 2 * sequences + rows // span_rows)
         listed = -(-config.context // capacity.block_size) + config.vocab_size * words_in(ADJUSTMENT)
+        listed += -(-config.vocab_size // 32)
         sizes = {
             "counts": words_in(COUNTS),
             "tokens": rows,
@@ -104,7 +107,7 @@ class StepTables:
         row_blocks: list[int] = []
         blocks: list[int] = []
         spans, draws = [], []
-        listed = sum(len(chunk.blocks) for chunk in chunks)  # adjustments follow the blocks
+        listed = sum(len(chunk.blocks) for chunk in chunks)  # adjustments and masks follow the blocks
         for chunk_tokens, position, chunk_blocks, chunk_draws in chunks:
             row, end = len(tokens), position + len(chunk_tokens)
             tokens += chunk_tokens
@@ -117,12 +120,29 @@ class StepTables:
                 row, position = row + stop - position, stop
             blocks += chunk_blocks
             for row, draw in enumerate(chunk_draws, len(tokens) - len(chunk_draws)):
-                sharpness, top_k, top_p, min_p, key, logprobs, changes = draw
-                count = 0 if changes is None else len(changes)
-                draws.append((key, row, top_k, logprobs, listed, count, sharpness, top_p, min_p))
+                sharpness, top_k, top_p, min_p, key, logprobs, changes, allowed, forced = draw
+                changes_at, count, allowed_at = listed, 0, -1
                 if changes is not None:
-                    start, listed = listed, listed + count * words_in(ADJUSTMENT)
-                    views["lists"][start:listed] = changes.view(WORD)
+                    count, listed = len(changes), listed + len(changes) * words_in(ADJUSTMENT)
+                    views["lists"][changes_at:listed] = changes.view(WORD)
+                if allowed is not None:
+                    allowed_at, listed = listed, listed + len(allowed)
+                    views["lists"][allowed_at:listed] = allowed
+                draws.append(
+                    (
+                        key,
+                        row,
+                        top_k,
+                        logprobs,
+                        changes_at,
+                        count,
+                        allowed_at,
+                        forced,
+                        sharpness,
+                        top_p,
+                        min_p,
+                    )
+                )
 
         views["counts"][0] = (len(tokens), len(chunks), len(spans), len(draws))
         views["tokens"][: len(tokens)] = tokens

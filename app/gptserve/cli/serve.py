@@ -12,7 +12,9 @@ from gptserve_model.importing.settings import ImportSettings
 @flags("importing", ImportSettings, env=True)
 @flags("settings", ServerSettings, env=True)
 def run(
-    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, envvar="GPTSERVE_MODEL")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of checkpoints.", envvar="GPTSERVE_MODEL")
+    ] = None,
     *,
     settings: ServerSettings,
     importing: ImportSettings,

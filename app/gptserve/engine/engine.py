@@ -1,5 +1,6 @@
 """The engine's thread: takes in requests, steps the batch, and delivers each token."""
 
+import itertools
 import logging
 import threading
 import time
@@ -7,13 +8,14 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
-from gptserve.backends.runner import NO_TOKEN, Runner
-from gptserve.engine import admission
+from gptserve.backends.runner import Runner
+from gptserve.engine.admission import Admission
 from gptserve.engine.errors import QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.engine.scheduler import Scheduler
+from gptserve.engine.turns import Turns
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import ModelInfo
 
@@ -26,11 +28,14 @@ Status = Literal["ok", "stalled", "stopped", "failed"]
 class Engine:
     """The public methods may be called from any thread."""
 
-    def __init__(self, model: ModelInfo, runner: Runner, max_queue: int | None = None) -> None:
+    def __init__(
+        self, model: ModelInfo, runner: Runner, max_queue: int | None = None, turns: Turns | None = None
+    ) -> None:
         self.model, self.runner = model, runner
         self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
         self.on_failure: Callable[[], None] = lambda: None
-        self._max_queue = max_queue
+        self._admission = Admission(model, runner.capacity)
+        self._max_queue, self._turns = max_queue, turns or Turns()
         self._inbox: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
         self._lock = threading.Lock()  # over the next two
         self._unfinished: set[Request] = set()
@@ -41,7 +46,13 @@ class Engine:
 
     def prepare(self, prompt: Any, options: GenerationOptions) -> Request:
         """A checked request, not yet started. Takes time in proportion to the prompt."""
-        return admission.prepare(self.model, self.runner.capacity, prompt, options)
+        return self.prepare_choices(prompt, options, 1)[0]
+
+    def prepare_choices(
+        self, prompt: Any, options: GenerationOptions, count: int, score: bool = False
+    ) -> list[Request]:
+        """Requests for `count` different answers. With `score`, each also scores the prompt."""
+        return self._admission.prepare(prompt, options, count, score)
 
     def submit(self, request: Request) -> None:
         """Start a request. Its output arrives in its mailbox."""
@@ -107,12 +118,17 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self._ended and self._read_inbox():
-                self._step_started = time.monotonic()
-                self._step()
-                self._step_started = None
+                self._turns.take(self)
+                self._step_started = started = time.monotonic()
+                try:
+                    self._step()
+                finally:
+                    self._step_started = None
+                    self._turns.give_back(self, time.monotonic() - started)
         except Exception:
             log.exception("The engine failed.")
             self._end("failed")
+        self._turns.leave(self)
         self._end("stopped")
         self.runner.close()
 
@@ -131,8 +147,10 @@ class Engine:
     def _read_inbox(self) -> bool:
         """Apply arrivals and cancellations, sleeping while there is no work. False means stop."""
         while True:
+            if idle := not (self.scheduler.running or self.scheduler.waiting):
+                self._turns.leave(self)
             try:
-                message = self._inbox.get(block=not (self.scheduler.running or self.scheduler.waiting))
+                message = self._inbox.get(block=idle)
             except Empty:
                 return True
             if message is None:
@@ -142,14 +160,11 @@ class Engine:
 
     def _step(self) -> None:
         plan = self.scheduler.schedule()
-        picks = self.runner.step([request.next_chunk(count) for request, count in plan])
-        drawing = [request for request, _ in plan if request.gap == 0]
-        for request, pick in zip(drawing, picks, strict=True):
-            output = (
-                UnavailableError(f"the model's logits are not finite in {self.runner.dtype}")
-                if pick.token == NO_TOKEN
-                else request.accept(pick)
-            )
+        chunks = [request.next_chunk(count) for request, count in plan]
+        picks = iter(self.runner.step(chunks))
+        for (request, _), chunk in zip(plan, chunks, strict=True):
+            if not (output := request.accept(list(itertools.islice(picks, len(chunk.draws))))):
+                continue
             if isinstance(output, Completion | GptserveError):
                 self._retire(request)  # first, so that whoever sees the end finds nothing left behind
             request.mailbox.put(output)

@@ -15,6 +15,10 @@ class InvalidRequestError(GptserveError):
         return cls(*first_problem(error))
 
 
+class UnknownModelError(InvalidRequestError):
+    """The server has no model of that name."""
+
+
 class QueueFullError(GptserveError):
     """Too many requests are waiting already."""
 

@@ -1,6 +1,7 @@
 """The options of one generation, declared once for HTTP, Python and the command line."""
 
 import json
+import secrets
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -9,6 +10,10 @@ from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import OnContextFull
 
 MAX_NEW_TOKENS = 2**17
+
+
+def random_seed() -> int:
+    return secrets.randbits(53)  # exact as a JavaScript number
 
 
 class GenerationOptions(BaseModel):
@@ -54,6 +59,8 @@ class GenerationOptions(BaseModel):
         le=MAX_LOGPROBS,
         description="Report each token's log-probability and this many alternatives.",
     )
+    json_schema: dict[str, Any] | None = Field(None, description="Write only JSON that fits this schema.")
+    regex: str | None = Field(None, min_length=1, description="Write only text that this matches, whole.")
     on_context_full: OnContextFull | None = Field(
         None, description="Slide the window or stop, when the context is full. By default, as the model says."
     )
@@ -75,11 +82,11 @@ class GenerationOptions(BaseModel):
     def _logprobs_as_a_switch(cls, value: Any) -> Any:
         return None if value is False else 0 if value is True else value
 
-    @field_validator("logit_bias", mode="before")
+    @field_validator("logit_bias", "json_schema", mode="before")
     @classmethod
-    def _bias_as_text(cls, value: Any) -> Any:
-        """A flag and a query string can only hold the mapping as JSON text."""
+    def _object_as_text(cls, value: Any) -> Any:
+        """A flag and a query string can only hold an object as JSON text."""
         try:
             return json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError):
-            raise ValueError('must be a JSON object, such as {"13": -100}') from None
+            raise ValueError("must be a JSON object") from None

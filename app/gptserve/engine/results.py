@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length"]
 class Alternative:
     id: int
     token: str
-    logprob: float
+    logprob: float | None  # None only for the first token of a scored prompt
 
 
 @dataclass(frozen=True)

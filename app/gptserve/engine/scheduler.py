@@ -18,12 +18,14 @@ class Sequence:
     tokens: list[int]
     context: int
     window_start: int = field(init=False)  # the token at position 0
+    first_draw: int = field(init=False)  # the first token whose logits are wanted; earlier when scoring
     tokens_computed: int = 0  # of the window
     blocks: list[int] = field(default_factory=list)
     due_since: int = 0  # the step in which its gap opened
 
     def __post_init__(self) -> None:
         self.window_start = max(0, len(self.tokens) - self.context)
+        self.first_draw = len(self.tokens) - 1
 
     @property
     def window(self) -> int:
@@ -34,6 +36,7 @@ class Sequence:
         return len(self.tokens) - self.window_start - self.tokens_computed
 
     def append(self, token: int) -> None:
+        self.first_draw = len(self.tokens)
         self.tokens.append(token)
         if len(self.tokens) > self.context:  # every position shifts, so no KV can be kept
             self.window_start += 1
@@ -68,12 +71,15 @@ class Scheduler(Generic[S]):
 
         # Decoding first, so that streams flow. Prompts and sliding windows then take turns.
         plan, budget = [], self._capacity.step_tokens
+        spare_draws = self._capacity.sequences - len(self.running)  # each sequence has one of its own
         for sequence in sorted(self.running, key=lambda s: 0 if s.gap == 1 else s.due_since):
             gap = sequence.gap
-            count = min(gap, budget)
+            undrawn = sequence.first_draw - sequence.window_start - sequence.tokens_computed
+            count = min(gap, budget, undrawn + 1 + spare_draws)
+            spare_draws -= max(0, count - undrawn - 1)
             if count == 0:
                 break
-            if count == gap:
+            if count > undrawn:
                 sequence.due_since = self._step + 1
             plan.append((sequence, count))
             budget -= count

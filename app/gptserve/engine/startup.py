@@ -1,13 +1,22 @@
-"""From a model's name to an engine that is warm."""
+"""From a model's name to engines that are warm."""
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from os import PathLike
+from pathlib import Path
 
 from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.turns import Turns
+from gptserve.engine.watching import Watcher, checkpoints_in
+from gptserve_model.checkpoint import is_checkpoint
+from gptserve_model.errors import ModelError
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
 
@@ -19,10 +28,11 @@ def start_engine(
     importing: ImportSettings,
     settings: RunnerSettings,
     max_queue: int | None,
+    turns: Turns | None = None,
 ) -> Engine:
     started = time.monotonic()
     model = load_model(source, importing)
-    engine = Engine(model.info, create_runner(model, settings), max_queue)
+    engine = Engine(model.info, create_runner(model, settings), max_queue, turns)
     try:
         _warm_up(engine)
     except BaseException:
@@ -35,6 +45,33 @@ def start_engine(
         runner.dtype, runner.device, runner.backend,
     )  # fmt: skip
     return engine
+
+
+@contextmanager
+def open_catalog(
+    source: str | None, importing: ImportSettings, settings: RunnerSettings, max_queue: int
+) -> Iterator[Catalog]:
+    """One model, or a folder's checkpoints. Our own checkpoint files are loaded again when they change."""
+    catalog, path = Catalog(), Path(source or "").expanduser()
+    load = partial(start_engine, importing=importing, settings=settings, max_queue=max_queue, turns=Turns())
+    watcher = None
+    if source and path.is_dir() and not (path / "config.json").exists():
+        watcher = Watcher(catalog, partial(checkpoints_in, path), load)
+        watcher.start(already_loaded=False)
+        if not catalog.current() and checkpoints_in(path):
+            watcher.close()
+            raise ModelError(f"none of the checkpoints in {path} could be loaded")
+        log.info("Watching %s for .safetensors checkpoints.", path)
+    else:
+        if path.is_file() and is_checkpoint(path):
+            watcher = Watcher(catalog, lambda: [path], load)
+        engine = load(source)
+        catalog.put(engine.model.name, engine)
+        del engine  # or a replaced model would never be freed
+        if watcher:
+            watcher.start(already_loaded=True)
+    with closing(watcher) if watcher else nullcontext():
+        yield catalog
 
 
 def _warm_up(engine: Engine) -> None:

@@ -13,6 +13,7 @@ import torch
 from gptserve_model.checkpoint import read_safetensors
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
+from gptserve_model.files import read_text
 from gptserve_model.importing.huggingface_config import read_config
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import Tokenizer
@@ -47,13 +48,14 @@ LLAMA_MODULES = {
     "head": ["lm_head"],
 }
 BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+TEMPLATE_FILE = "chat_template.jinja"
 OTHER_TOKENIZER_FILES = ["vocab.json", "tokenizer.model"]
 
 
 def download(name: str) -> Path:
     """The cached folder of a hub model. The weights are fetched only if the config is one we can run."""
     read_config(_read_json(download_file(name, "config.json")))
-    files = ["*config.json", "tokenizer.json", "model*.safetensors*", *OTHER_TOKENIZER_FILES]
+    files = ["*config.json", "tokenizer.json", TEMPLATE_FILE, "model*.safetensors*", *OTHER_TOKENIZER_FILES]
     with _hub(name) as hub:
         return Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
 
@@ -147,7 +149,25 @@ def _read_defaults(folder: Path, options: dict[str, Any], vocab_size: int) -> Ge
         return [id_ for id_ in (value if isinstance(value, list) else [value]) if id_ in range(vocab_size)]
 
     bos_id = next(iter(ids("bos_token_id")), None)
-    return GenerationDefaults(bos_id=bos_id, eos_ids=tuple(ids("eos_token_id")), on_context_full="stop")
+    return GenerationDefaults(
+        bos_id=bos_id, eos_ids=tuple(ids("eos_token_id")), on_context_full="stop", **_read_chat(folder)
+    )
+
+
+def _read_chat(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    settings = _read_json(path) if path.exists() else {}
+    template = settings.get("chat_template")
+    if (folder / TEMPLATE_FILE).exists():
+        template = read_text(folder / TEMPLATE_FILE)
+    elif isinstance(template, list):  # several, by name
+        template = next((one.get("template") for one in template if one.get("name") == "default"), None)
+    tokens = {name: value for name, value in settings.items() if name.endswith("_token")}
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()
+    }
+    chat_tokens = {name: token for name, token in tokens.items() if isinstance(token, str)}
+    return {"chat_template": template, "chat_tokens": chat_tokens} if isinstance(template, str) else {}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -48,8 +48,8 @@ class Arena:
         torch.from_numpy(array).copy_(tensor.flatten())
         return address(array)
 
-    def panels(self, matrix: Tensor, paired: bool) -> int:
-        """The address of an [outputs, inputs] matrix as [outputs / PANEL, depth, PANEL] words."""
+    def panels(self, matrix: Tensor, paired: bool) -> NDArray[np.int32]:
+        """An [outputs, inputs] matrix as [outputs / PANEL, depth, PANEL] words."""
         outputs, depth = round_up(len(matrix), PANEL), depth_of(matrix.shape[1], paired)
         array = self.zeros(outputs * depth, np.int32)
         target = torch.from_numpy(array).view(-1, depth, PANEL)
@@ -58,7 +58,16 @@ class Arena:
             part = part.to(torch.bfloat16 if paired else torch.float32)
             part = F.pad(part, (0, part.shape[1] % 2 if paired else 0, 0, -len(part) % PANEL)).contiguous()
             target[index * step : (index + 1) * step] = part.view(torch.int32).view(-1, PANEL, depth).mT
-        return address(array)
+        return array
+
+
+def from_panels(panels: NDArray[np.int32], shape: torch.Size, paired: bool, gated: bool = False) -> Tensor:
+    """The matrix that was packed, after `interleave_gate` if it is `gated`."""
+    words = torch.from_numpy(panels).view(-1, depth_of(shape[1], paired), PANEL).mT.contiguous()
+    rows = words.view(torch.bfloat16 if paired else torch.float32)[..., : shape[1]]
+    if gated:
+        return torch.cat([half.flatten(0, 1)[: shape[0] // 2] for half in rows.chunk(2, dim=1)])
+    return rows.flatten(0, 1)[: shape[0]]
 
 
 def depth_of(inputs: int, paired: bool) -> int:

@@ -1,13 +1,16 @@
 """The forward pass's operations, which here pack weights and write a table instead of computing."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve.backends.cpu.memory import Arena, address, depth_of, interleave_gate, round_up
+from gptserve.backends.cpu.memory import Arena, address, depth_of, from_panels, interleave_gate, round_up
 from gptserve.backends.cpu.records import OP, Kind
 from gptserve.backends.cpu.target import BFLOAT16_DOT, PANEL
 from gptserve.backends.runner import Capacity
@@ -32,6 +35,15 @@ class Recorder:
         self._buffers: dict[tuple[str, bool], int] = {}
         self._ops: list[dict[str, int]] = []
         self._embedding = arena.panels(weights["embedding.weight"], paired)
+        # Small tensors are copied, since they may be mapped from a file that will change.
+        large = {name for name, tensor in weights.items() if tensor.ndim == 2} - {
+            "positions.weight",
+            "rotary",
+        }
+        self.read_back: dict[str, Tensor | Callable[[], Tensor]]
+        self.read_back = {name: tensor.clone() for name, tensor in weights.items() if name not in large}
+        shape = weights["embedding.weight"].shape
+        self.read_back["embedding.weight"] = partial(from_panels, self._embedding, shape, paired)
         self.zeros = address(arena.zeros(max(config.width, config.head_size) + PANEL))
 
     def embed(self) -> Buffer:
@@ -39,7 +51,7 @@ class Recorder:
         where = (self.zeros, 0) if table is None else (self._arena.floats(table), width)
         positions, x = Buffer(*where, width, False, False), self._buffer("residual", width, False)
         return self._record(
-            Kind.EMBED, positions, x, weight=self._embedding, depth=depth_of(width, self._paired)
+            Kind.EMBED, positions, x, weight=address(self._embedding), depth=depth_of(width, self._paired)
         )
 
     def normalize(self, x: Buffer, norm: str) -> Buffer:
@@ -82,13 +94,17 @@ class Recorder:
     def _linear(self, kind: Kind, x: Buffer, target: Buffer, linear: str) -> Buffer:
         matrix = self._weights[f"{linear}.weight"]
         bias = self._weights.get(f"{linear}.bias", torch.zeros(len(matrix)))
-        if kind == Kind.LINEAR_ACTIVATE and self._config.gated:
+        shape, gated = matrix.shape, kind == Kind.LINEAR_ACTIVATE and self._config.gated
+        if gated:
             matrix, bias = interleave_gate(matrix), interleave_gate(bias)[:, 0]
         bias = F.pad(bias, (0, -len(bias) % PANEL), value=-math.inf if linear == "head" else 0.0)
         tied = matrix is self._weights["embedding.weight"]
         panels = self._embedding if tied else self._arena.panels(matrix, self._paired)
+        self.read_back[f"{linear}.weight"] = partial(from_panels, panels, shape, self._paired, gated)
         depth = depth_of(x.size, self._paired)
-        return self._record(kind, x, target, weight=panels, bias=self._arena.floats(bias), depth=depth)
+        return self._record(
+            kind, x, target, weight=address(panels), bias=self._arena.floats(bias), depth=depth
+        )
 
     def _buffer(self, role: str, size: int, picked: bool, operand: bool = False) -> Buffer:
         """Every layer uses the same buffer for the same role."""

@@ -20,6 +20,7 @@ from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import PICK, Layout, StepTables
 from gptserve_model.model import Model
 from gptserve_model.transformer import forward
+from gptserve_model.weights import Readable
 
 # In multiply-adds for one thread. A step of prefill is about a tenth of a second of work, so that
 # streams keep flowing; and a helper is woken only for more work than the waking costs.
@@ -49,6 +50,7 @@ class CpuRunner:
         weights = model.serving_weights()
         recorder = Recorder(config, weights, capacity, arena, paired)
         self._logits = forward(config, recorder)
+        self.read_back: Readable = recorder.read_back
         ops, op_count = recorder.finish(self._logits)
 
         layout = Layout.plan(config, capacity, capacity.step_tokens, span_rows=PANEL)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gptserve.backends import noise
-from gptserve.backends.cpu.language import Float32, Pointer, Record, ceil_div, floats, kernel, words
+from gptserve.backends.cpu.language import Float32, Pointer, Record, ceil_div, floats, ints, kernel, words
 from gptserve.backends.cpu.records import adjustment_at, draw_at, pick_at
 from gptserve.backends.cpu.rowwise import copy
 from gptserve.backends.cpu.target import LANES
@@ -41,20 +41,23 @@ def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
     ids, spare = words(values + (size + LANES)), values + 2 * (size + LANES)
     logits = raw = floats(op.source) + row * op.source_stride
 
-    if draw.adjustment_count:
+    if draw.adjustment_count or draw.allowed >= 0:
         logits = scratch
         copy(raw, logits, size, False)
         for index in range(draw.adjustment_count):
             change = adjustment_at(state.lists + 4 * draw.adjustments, index)
             old = logits[change.token]
             logits[change.token] = (old / change.penalty if old > 0 else old * change.penalty) + change.shift
+        if draw.allowed >= 0:
+            _mask(logits, op.size, ints(state.lists) + draw.allowed)
 
     count = _keep_top(logits, size, draw.top_k if draw.sharpness else 1, values, ids, spare)
     peak = _peak(values, count)
     if not math.isfinite(peak):
         pick.token = NO_TOKEN
         return
-    pick.token = ids[_race(draw, values, ids, count, peak, spare) if draw.sharpness else 0]
+    winner = _race(draw, values, ids, count, peak, spare) if draw.sharpness else 0
+    pick.token = ids[winner] if draw.forced == NO_TOKEN else draw.forced
 
     if draw.logprobs >= 0:
         peak = _peak(raw, size)
@@ -69,6 +72,12 @@ def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
                     best = index
             pick.top_tokens[rank], pick.top_logprobs[rank] = ids[best], values[best] - peak - log_total
             values[best] = -math.inf
+
+
+@kernel
+def _mask(logits: Pointer, size: int, allowed: Pointer) -> None:
+    for index in range(size):
+        logits[index] = logits[index] if allowed[index >> 5] >> (index & 31) & 1 else np.float32(-math.inf)
 
 
 @kernel

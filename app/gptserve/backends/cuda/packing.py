@@ -1,16 +1,20 @@
 """Weights moved to the device, in the order and precision that the kernels read."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from gptserve_model.model import Model
-from gptserve_model.weights import Weights
+from gptserve_model.weights import Readable, Weights
 
 
-def pack(model: Model, device: torch.device, precision: torch.dtype) -> Weights:
+def pack(model: Model, device: torch.device, precision: torch.dtype) -> tuple[Weights, Readable]:
     """Matrices take `precision`, and the small tensors stay float32.
 
     Every linear layer gets a bias, and a norm becomes one tensor of its weights and then its biases.
+    Also returns a way to read the weights back as they were given.
     """
     config, weights = model.config, model.serving_weights()
 
@@ -31,6 +35,10 @@ def pack(model: Model, device: torch.device, precision: torch.dtype) -> Weights:
 
     packed = {"embedding": move(weights["embedding.weight"], precision)}
     packed |= {name: move(weights[name]) for name in ("positions.weight", "rotary") if name in weights}
+    read_back: dict[str, Tensor | Callable[[], Tensor]] = {
+        n: t.clone() for n, t in weights.items() if t.ndim == 1
+    }
+    read_back |= packed | {"embedding.weight": packed["embedding"]}
     for module in (name.removesuffix(".weight") for name in weights if name.endswith(".weight")):
         layer, _, role = module.rpartition(".")
         weight = weights[f"{module}.weight"]
@@ -47,4 +55,9 @@ def pack(model: Model, device: torch.device, precision: torch.dtype) -> Weights:
             tied = role == "head" and config.tied
             packed[f"{module}.weight"] = packed["embedding"] if tied else move(weight[order], precision)
             packed[f"{module}.bias"] = move(bias[order])
-    return packed
+            read_back[f"{module}.weight"] = partial(_unordered, packed[f"{module}.weight"], orders.get(role))
+    return packed, read_back
+
+
+def _unordered(matrix: Tensor, order: Tensor | None) -> Tensor:
+    return matrix if order is None else matrix.cpu()[order.argsort()]

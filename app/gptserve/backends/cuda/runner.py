@@ -57,7 +57,7 @@ class CudaRunner:
         layouts = [Layout.plan(config, capacity, rows, span_rows) for rows in self._sizes]
 
         with if_memory_runs_out(FOR_WEIGHTS):
-            weights = pack(model, where, precision)
+            weights, self.read_back = pack(model, where, precision)
         with if_memory_runs_out(FOR_POOL):
             shape = (config.layers, 2, capacity.blocks * BLOCK_SIZE, kv_width)
             self.pool = torch.empty(shape, dtype=precision, device=where)

@@ -20,7 +20,7 @@ LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 NO_TOKEN = tl.constexpr(runner.NO_TOKEN)
 
 DRAW_WORDS, PICK_WORDS, CHANGE_WORDS = (tl.constexpr(words_in(table)) for table in (DRAW, PICK, ADJUSTMENT))
-NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, SHARPNESS, TOP_P, MIN_P = (
+NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, ALLOWED, FORCED, SHARPNESS, TOP_P, MIN_P = (
     word_of(DRAW, field) for field in DRAW.names or ()
 )
 TOKEN, LOGPROB, TOP_COUNT, TOP_TOKENS, TOP_LOGPROBS = (word_of(PICK, field) for field in PICK.names or ())
@@ -50,8 +50,8 @@ def sample(
     values, ids = adjusted + room, (adjusted + 2 * room).to(tl.pointer_type(tl.int32))
 
     source = raw
-    if tl.load(draw + CHANGE_COUNT) > 0:
-        _adjust(raw, size, lists + tl.load(draw + CHANGES), tl.load(draw + CHANGE_COUNT), adjusted)
+    if (tl.load(draw + CHANGE_COUNT) > 0) | (tl.load(draw + ALLOWED) >= 0):
+        _adjust(raw, size, draw, lists, adjusted)
         source = adjusted
     peak, token = _best(source, size)
     if tl.abs(peak) == float("inf"):
@@ -70,6 +70,7 @@ def sample(
             target = tl.maximum(top_p * _mass(values, listed, floor, peak, sharpness), 1.0)
             floor = tl.maximum(floor, _cutoff(values, listed, target, peak, sharpness))
         token = _race(draw, values, ids, listed, floor, peak, sharpness)
+    token = tl.where(tl.load(draw + FORCED) == NO_TOKEN, token, tl.load(draw + FORCED))
     tl.store(pick + TOKEN, token)
     if tl.load(draw + LOGPROBS) >= 0:
         _report(raw, size, token, tl.load(draw + LOGPROBS), values, ids, pick)
@@ -82,16 +83,24 @@ def _load(values: Value, start: Value, count: Value) -> Value:
 
 
 @kernel
-def _adjust(raw: Value, size: Value, changes: Value, count: Value, adjusted: Value) -> None:
+def _adjust(raw: Value, size: Value, draw: Value, lists: Value, adjusted: Value) -> None:
+    changes, count, allowed = (
+        lists + tl.load(draw + CHANGES),
+        tl.load(draw + CHANGE_COUNT),
+        tl.load(draw + ALLOWED),
+    )
     for start in range(0, size, LANES):
         index, lanes = _load(raw, start, size)
-        tl.store(adjusted + index, lanes, index < size)
+        bits = tl.load(lists + allowed + index // 32, (allowed >= 0) & (index < size), -1)
+        tl.store(
+            adjusted + index, tl.where((bits >> (index % 32)) & 1 == 1, lanes, float("-inf")), index < size
+        )
     tl.debug_barrier()
     for start in range(0, count, LANES):
         index = start + tl.arange(0, LANES)
         change, inside = changes + index * CHANGE_WORDS, index < count
         token, penalty = tl.load(change + CHANGED_TOKEN, inside, 0), load_float(change + PENALTY, inside)
-        old = tl.load(raw + token)
+        old = tl.load(adjusted + token, inside, 0.0)
         new = tl.where(old > 0, old / penalty, old * penalty) + load_float(change + SHIFT, inside)
         tl.store(adjusted + token, new, inside)
     tl.debug_barrier()

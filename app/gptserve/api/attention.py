@@ -1,0 +1,87 @@
+"""`/attention`: where each token looks."""
+
+import asyncio
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SkipValidation
+
+from gptserve.api.errors import ERROR_RESPONSES, to_json
+from gptserve.api.intake import Engines, body_schema, read_body
+from gptserve.backends.attention_maps import attention_maps
+from gptserve.engine.admission import prompt_ids
+from gptserve.engine.engine import Engine
+from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+
+router = APIRouter(responses=ERROR_RESPONSES)
+MAX_TOKENS, MAX_VALUES, MAX_WAITING = 512, 2_000_000, 8
+
+
+class AttentionBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: SkipValidation[str | list[int]]
+    layers: list[NonNegativeInt] | None = Field(
+        None, min_length=1, fail_fast=True, description="By default, all."
+    )
+    heads: list[NonNegativeInt] | None = Field(
+        None, min_length=1, fail_fast=True, description="By default, all."
+    )
+    model: str | None = None
+
+
+class MapMaker:
+    """One thread of the lowest priority, so that maps take only the time that generation leaves."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "gptserve-attention", _lower_priority)
+        self.waiting = 0
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # elsewhere, priority belongs to the whole process
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+
+
+@router.post("/attention", openapi_extra=body_schema(AttentionBody, {"prompt": "ROMEO:", "layers": [0]}))
+async def attention(http: Request, engines: Engines) -> Response:
+    """`{"tokens", "attention"}`, where attention is [layer][head][query][key]."""
+    body = await read_body(http, AttentionBody)
+    engine, maker = engines(body.model, False), http.app.state.map_maker
+    if maker.waiting >= MAX_WAITING:
+        raise QueueFullError(f"{MAX_WAITING} attention maps are waiting; try again")
+    maker.waiting += 1
+    try:
+        text = await asyncio.get_running_loop().run_in_executor(maker.thread, _as_json, engine, body)
+    finally:
+        maker.waiting -= 1
+    return Response(text, media_type="application/json")
+
+
+def _as_json(engine: Engine, body: AttentionBody) -> str:
+    model, config = engine.model, engine.model.config
+    ids = prompt_ids(model, body.prompt)
+    layers, heads = body.layers or list(range(config.layers)), body.heads or list(range(config.heads))
+    for param, chosen, count in (("layers", layers, config.layers), ("heads", heads, config.heads)):
+        if max(chosen) >= count or len(set(chosen)) < len(chosen):
+            raise InvalidRequestError(param, f"they must be distinct, and from 0 to {count - 1}")
+    if len(ids) > (most := min(MAX_TOKENS, config.context)):
+        raise InvalidRequestError("prompt", f"it has {len(ids)} tokens, and a map takes at most {most}")
+    if len(layers) * len(heads) * len(ids) ** 2 > MAX_VALUES:
+        raise InvalidRequestError(
+            "prompt", f"the maps would hold over {MAX_VALUES} values; choose layers or heads"
+        )
+
+    maps = attention_maps(config, engine.runner, ids, layers, heads).astype(float).round(7)
+    if not (maps >= 0).all():
+        raise UnavailableError("the model's attention is not finite")
+    # A row at a time, since encoding holds the GIL.
+    rows = [[",".join(to_json(row.tolist()) for row in head) for head in layer] for layer in maps]
+    nested = ",".join("[" + ",".join(f"[{head}]" for head in layer) + "]" for layer in rows)
+    tokens = [model.tokenizer.label(id_) if model.tokenizer else str(id_) for id_ in ids]
+    return f'{{"tokens":{to_json(tokens)},"token_ids":{to_json(ids)},"attention":[{nested}]}}'

@@ -1,0 +1,125 @@
+"""Structured output."""
+
+import json
+import re
+import string
+
+import jsonschema
+import pytest
+
+from gptserve.engine.errors import InvalidRequestError
+from gptserve.engine.options import GenerationOptions
+from gptserve_model.importing.vocabularies import from_tokens
+from gptserve_model.tokenizer import END_OF_TEXT, Tokenizer
+from tests.models import random_model
+from tests.running import answer, answers, open_engine
+from tests.test_text import byte_level, sentencepiece_style
+
+TOKENIZER = Tokenizer.from_characters(string.printable)
+MODEL = random_model(TOKENIZER, eos_ids=(TOKENIZER.id_of(END_OF_TEXT),), vocab_size=384)
+SHORT = {"type": "string", "maxLength": 6}
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+SCHEMAS = [
+    record(name=SHORT, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    record(inner=record(flag={"type": "boolean"}, nothing={"type": "null"})),
+    {"type": "array", "items": {"enum": ["red", "grün", "雪"]}, "minItems": 1, "maxItems": 4},
+    {"anyOf": [{"const": 1}, SHORT, record(a={"type": "number"})]},
+    {"type": "string", "pattern": "^[a-f]{3}-[0-9]{2}$"},
+    {"type": "string", "format": "date"},
+    {"type": "number", "minimum": -2.5, "maximum": 7},
+    {"type": "array", "prefixItems": [{"type": "boolean"}, SHORT], "items": False, "minItems": 2},
+    {
+        "$defs": {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}},
+        "$ref": "#/$defs/tree",
+    },
+    {"type": "object"},
+]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with open_engine(MODEL) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
+def test_twenty_seeds_all_validate_or_run_out(engine, schema):
+    results = answers(
+        engine, [("a", {"json_schema": schema, "seed": n, "max_new_tokens": 90}) for n in range(20)]
+    )
+    finished = [result for result in results if result.finish_reason == "stop"]
+    for result in finished:
+        jsonschema.validate(json.loads(result.text), schema)
+    assert len({result.text for result in finished}) > 1
+
+
+def test_a_regex_on_every_backend_beside_a_free_request(backend):
+    free = ("a", {"seed": 1, "max_new_tokens": 4})
+    bound = ("a", {"regex": r"[é-ë]\d{2}", "seed": 1, "top_k": 5, "logit_bias": {0: 100}, "logprobs": 0})
+    with open_engine(MODEL, backend) as engine:
+        constrained, beside = answers(engine, [bound, free])
+        assert beside.token_ids == answers(engine, [free])[0].token_ids
+    assert re.fullmatch(bound[1]["regex"], constrained.text)
+    assert constrained.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("make", [byte_level, sentencepiece_style])
+def test_tokens_of_several_characters_and_no_eos(make):
+    pattern = "the (quick|lazy) (fox|dog)"
+    with open_engine(random_model(Tokenizer(make().to_str()))) as engine:
+        results = answers(engine, [("the", {"regex": pattern, "seed": seed}) for seed in range(10)])
+    assert all(re.fullmatch(pattern, result.text) and result.finish_reason == "stop" for result in results)
+
+
+def test_a_model_that_loves_white_space_still_finishes(engine):
+    bias = {TOKENIZER.id_of(space): 100 for space in " \n\t"}
+    schema = SCHEMAS[1] | {"x-guidance": {"whitespace_flexible": True, "whitespace_pattern": "[ \n]*"}}
+    assert answer(engine, "a", json_schema=schema, logit_bias=bias).finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"json_schema": {"type": "no such type"}},
+        {"json_schema": {"type": "array", "uniqueItems": True}},
+        {"json_schema": {"$ref": "other.json"}},
+        {"json_schema": {"enum": ["x" * 100_000]}},
+        {"json_schema": {"const": "\ud800"}},
+        {"regex": "(unclosed"},
+        {"regex": r"(a)\1"},
+        {"json_schema": {}, "regex": "a"},
+    ],
+    ids=range(8),
+)
+def test_an_invalid_or_unsupported_grammar_is_refused(engine, options):
+    with pytest.raises(InvalidRequestError) as refusal:
+        answer(engine, "a", **options)
+    assert refusal.value.param == list(options)[-1]
+
+
+def test_a_vocabulary_that_cannot_spell_the_output():
+    with open_engine(random_model(from_tokens(dict(enumerate("abc\n"))), vocab_size=4)) as engine:
+        with pytest.raises(InvalidRequestError, match=r"cannot spell the output: it has no token for '\{'"):
+            engine.prepare("a", GenerationOptions(json_schema=SCHEMAS[0]))
+        with pytest.raises(InvalidRequestError, match="cannot spell"):
+            engine.prepare("a", GenerationOptions(regex=r"\d+"))
+
+        alone = answer(engine, "a", seed=1)
+        requests = [
+            engine.prepare("a", GenerationOptions(**o)) for o in ({"regex": r"[ab]{5}\d"}, {"seed": 1})
+        ]
+        for request in requests:
+            engine.submit(request)
+        with pytest.raises(InvalidRequestError, match="cannot go on"):
+            next(engine.follow(requests[0], streaming=False))
+        assert next(engine.follow(requests[1], streaming=False)) == alone
