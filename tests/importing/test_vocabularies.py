@@ -28,10 +28,10 @@ def text_of(tokenizer, ids):
 @pytest.mark.parametrize(
     "content", [CHARS, STOI, ITOS, {"stoi": STOI, "size": 53}, {"word2id": STOI, "id2word": ITOS}]
 )
-@pytest.mark.parametrize("suffix", [".json", ".pkl"])
+@pytest.mark.parametrize("suffix", [".JSON", ".pkl"])
 def test_vocabulary_files(content, suffix, tmp_path):
     path = tmp_path / f"vocabulary{suffix}"
-    path.write_bytes(json.dumps(content).encode("utf-8-sig") if suffix == ".json" else pickle.dumps(content))
+    path.write_bytes(json.dumps(content).encode("utf-8-sig") if suffix == ".JSON" else pickle.dumps(content))
     tokenizer = open_tokenizer(str(path))
     assert tokenizer.encode(SAMPLE) == SAMPLE_IDS
     assert text_of(tokenizer, SAMPLE_IDS) == SAMPLE

@@ -35,15 +35,16 @@ FILE_SUFFIXES = (".json", ".pkl", ".pickle", ".model", ".txt")
 def open_tokenizer(name: str) -> Tokenizer:
     """From a file, a folder with a tokenizer.json, or a hub name."""
     path = Path(name).expanduser()
-    if not path.exists() and path.suffix not in FILE_SUFFIXES:
+    if not path.exists() and path.suffix.lower() not in FILE_SUFFIXES:
         path = download_file("openai-community/gpt2" if name == "gpt2" else name, "tokenizer.json")
     elif path.is_dir():
         path /= "tokenizer.json"
-    if path.suffix == ".model":
+    suffix = path.suffix.lower()
+    if suffix == ".model":
         return Tokenizer(convert_sentencepiece(path))
-    if path.suffix in (".pkl", ".pickle"):
+    if suffix in (".pkl", ".pickle"):
         content = read_plain_pickle(path)
-    elif path.suffix == ".json":
+    elif suffix == ".json":
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:

@@ -21,7 +21,7 @@ PURE_CALLS = re.compile(
 def parse(path: Path) -> list[ast.stmt]:
     """A notebook's cells are read in order, and one that is not Python is passed over."""
     try:
-        if path.suffix != ".ipynb":
+        if path.suffix.lower() != ".ipynb":
             return _parse(decode_source(path.read_bytes()))
         cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
     except SyntaxError as error:
