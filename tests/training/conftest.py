@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from gptserve_model.training import data
 from tests.training.fruit import TEXT
@@ -9,6 +10,13 @@ def own_token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(data, "user_cache_path", lambda *_, **__: folder)
     return folder / "corpora"
+
+
+@pytest.fixture(autouse=True)
+def two_threads(monkeypatch):
+    """Here and in child processes, whatever earlier tests left: the order of a sum follows the count."""
+    torch.set_num_threads(2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
 
 
 @pytest.fixture

@@ -101,7 +101,8 @@ def test_two_processes_take_the_same_steps_as_one(text_file):
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "--local-addr", "127.0.0.1"]
     result = subprocess.run(
         [*launcher, "-m", "gptserve", "train", text_file, "--out", out, *as_flags(SMALL | options)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        env=os.environ
+        | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         capture_output=True,
         text=True,
         timeout=120,
