@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_accumulation_does_not_change_the_step(text_file):
 def test_a_budget_in_minutes_ends_the_run(text_file):
     _, result, reports = run(text_file, minutes=0.01)
     assert reports[-2].seconds < 0.6 <= reports[-1].seconds == result.seconds
+
+
+def test_slow_evaluations_do_not_use_up_a_budget_in_minutes(text_file, monkeypatch):
+    def slow_loss(*_):
+        time.sleep(0.5)
+        return 1.0
+
+    monkeypatch.setattr(loop, "spread_loss", slow_loss)
+    monkeypatch.setattr(loop, "LEAST_VALIDATED", 16)
+    reports = run(text_file, minutes=0.05)[2]
+    assert sum(report.validation_loss is not None for report in reports[:-1]) <= 1
 
 
 def test_the_best_model_is_kept_and_not_the_last(text_file, monkeypatch):

@@ -26,6 +26,7 @@ EVALUATIONS, EVALUATIONS_IF_SHORT = 10, 4  # short is under half a minute
 SAVE_SECONDS, DRAW_SECONDS = 300, 60
 # Evaluations are sized to cost a few percent of the training between them.
 TOKENS_PER_VALIDATED, TOKENS_PER_SAMPLED = 12, 4000
+TRAINING_PER_PAUSE = 5
 LEAST_VALIDATED, SAMPLED = 4096, range(24, 200)
 
 
@@ -62,6 +63,7 @@ class Run:
         self._position, self._recipe = state.position, state.position.recipe
         short = self._recipe.minutes and self._recipe.minutes < 0.5
         self._evaluations = EVALUATIONS_IF_SHORT if short else EVALUATIONS
+        self._affordable_at = 0.0  # in seconds: when the last pause will have been earned back
         self._stepper = Stepper(state, corpus, team)
         self._validation = corpus.validation.to(team.device)
 
@@ -108,13 +110,15 @@ class Run:
                 continue
 
             report = Report(position.step, progress, position.seconds, self._tokens, loss)
-            due = int(progress * self._evaluations) > int(position.evaluated_at * self._evaluations)
+            due = self._evaluation_is_due(progress)
             if due or stopping:
                 report = self._evaluate(report, scheduled=due)
             journal.add(report)
             if due or stopping or position.seconds > saved_at + SAVE_SECONDS:
                 self._state.save(state_path(self._out))
                 saved_at = position.seconds
+                pause = time.monotonic() - origin - position.seconds
+                self._affordable_at = position.seconds + (1 + TRAINING_PER_PAUSE) * pause
             if due and position.seconds > drawn_at + DRAW_SECONDS:
                 journal.draw()
                 drawn_at = position.seconds
@@ -128,6 +132,15 @@ class Run:
     @property
     def _tokens(self) -> int:
         return self._position.step * self._recipe.batch * self._recipe.context
+
+    def _evaluation_is_due(self, progress: float) -> bool:
+        position = self._position
+        due = int(progress * self._evaluations) > int(position.evaluated_at * self._evaluations)
+        if not self._recipe.minutes or progress == 1:
+            return due
+        # Evaluating and saving a large model could use up most of a budget in time.
+        warmed = self._tokens >= TRAINING_PER_PAUSE * LEAST_VALIDATED
+        return due and warmed and position.seconds >= self._affordable_at
 
     def _evaluate(self, report: Report, scheduled: bool) -> Report:
         """Save the model if it is the best so far. An unscheduled evaluation leaves no mark on the state."""
