@@ -8,7 +8,8 @@ from typing import Any, Self, cast, overload
 from pydantic import ValidationError
 
 from gptserve.backends.settings import RunnerSettings
-from gptserve.engine.errors import InvalidRequestError
+from gptserve.engine.admission import is_batch
+from gptserve.engine.errors import validate
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
@@ -44,7 +45,7 @@ class LanguageModel:
 
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """The answer to a prompt, or the answers to a list of prompts. The options are `/generate`'s."""
-        many = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+        many = is_batch(prompt)
         requests = self._prepare(prompt if many else [prompt], options)
         try:
             for request in requests:
@@ -69,10 +70,7 @@ class LanguageModel:
         self.close()
 
     def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Request]:
-        try:
-            checked = GenerationOptions(**options)
-        except ValidationError as error:
-            raise InvalidRequestError.from_validation(error) from None
+        checked = validate(GenerationOptions, options)
         return [self._engine.prepare(prompt, checked) for prompt in prompts]
 
     def _stream(self, request: Request) -> Iterator[Delta]:

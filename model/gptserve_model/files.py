@@ -1,12 +1,13 @@
 """Reading text, and writing files so that a reader sees the old one or the new one, whole."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from gptserve_model.errors import TextError
+from gptserve_model.errors import ModelError, TextError
 
 
 @contextmanager
@@ -29,6 +30,14 @@ def refuse_binary(text: str, path: Path, advice: str = "save it as UTF-8") -> st
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return refuse_binary(file.read(), path)
+
+
+def read_json(path: Path) -> Any:
+    """One of a model's files."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"{path.name} is not valid JSON: {error}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -7,16 +7,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import (
-    Engines,
-    ServedOptions,
-    body_schema,
-    off_the_loop_if_large,
-    read_body,
-    validate,
-)
+from gptserve.api.intake import Engines, ServedOptions, body_schema, off_the_loop_if_large, read_body
 from gptserve.api.reply import Reply
 from gptserve.engine.engine import Engine
+from gptserve.engine.errors import validate
 from gptserve.engine.results import Completion, Delta
 
 router = APIRouter(responses=ERROR_RESPONSES)

@@ -9,11 +9,11 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException
 from fastapi import Request as HttpRequest
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
 from gptserve.engine.engine import Engine
-from gptserve.engine.errors import InvalidRequestError
+from gptserve.engine.errors import InvalidRequestError, validate
 from gptserve.engine.options import GenerationOptions
 
 MAX_BODY_BYTES = 4 << 20
@@ -49,13 +49,6 @@ async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
     if not isinstance(values, dict) or len(values) > MAX_FIELDS:
         raise InvalidRequestError(None, f"the body must be a JSON object of at most {MAX_FIELDS} fields")
     return validate(kind, values)
-
-
-def validate(kind: type[Body], values: dict[str, Any]) -> Body:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise InvalidRequestError.from_validation(error) from None
 
 
 def body_schema(kind: type[BaseModel], example: object = EXAMPLE) -> dict[str, Any]:

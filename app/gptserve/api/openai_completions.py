@@ -11,6 +11,7 @@ from gptserve.api.errors import ERROR_RESPONSES
 from gptserve.api.intake import Engines, body_schema, off_the_loop_if_large, read_body
 from gptserve.api.openai_common import MAX_CHOICES, OpenAiBody, OpenAiDialect
 from gptserve.api.reply import Reply
+from gptserve.engine.admission import is_batch
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS
@@ -79,8 +80,7 @@ async def completions(http: HttpRequest, engines: Engines) -> Response:
 
 def _reply(engine: Engine, body: CompletionBody) -> Response:
     options, given = body.resolved(), body.prompt
-    many = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
-    prompts: Sequence[Any] = given if many else [given]
+    prompts: Sequence[Any] = given if is_batch(given) else [given]
     if len(prompts) * body.n > MAX_CHOICES:
         raise InvalidRequestError("prompt", f"prompts x n must be at most {MAX_CHOICES}")
     requests, texts, tokenizer = [], [], engine.model.tokenizer

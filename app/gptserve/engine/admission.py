@@ -73,6 +73,11 @@ def longest_answer(capacity: Capacity, prompt: int, logprobs: int | None, choice
     return max(1, min(MAX_NEW_TOKENS, reportable, capacity.tokens - prompt + 1))
 
 
+def is_batch(prompt: Any) -> bool:
+    """Whether it is a list of prompts, and not one prompt's token ids."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
 def prompt_ids(model: ModelInfo, prompt: Any) -> list[int]:
     if isinstance(prompt, str):
         return _encode(model, prompt)

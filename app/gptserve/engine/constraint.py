@@ -1,5 +1,6 @@
 """Structured output: which tokens a JSON Schema or a regular expression allows next."""
 
+import copy
 import json
 from typing import Any
 
@@ -98,7 +99,10 @@ class Constraint:
         self._look_ahead()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._size, self._param)
+        """Shares the current mask, which is replaced and never changed."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

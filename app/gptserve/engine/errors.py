@@ -1,18 +1,18 @@
 """The ways in which one request can fail."""
 
-from pydantic import ValidationError
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from gptserve_model.errors import GptserveError, first_problem
+
+Fields = TypeVar("Fields", bound=BaseModel)
 
 
 class InvalidRequestError(GptserveError):
     def __init__(self, param: str | None, problem: str) -> None:
         super().__init__(f"{param}: {problem}" if param else problem)
         self.param = param
-
-    @classmethod
-    def from_validation(cls, error: ValidationError) -> "InvalidRequestError":
-        return cls(*first_problem(error))
 
 
 class UnknownModelError(InvalidRequestError):
@@ -25,3 +25,11 @@ class QueueFullError(GptserveError):
 
 class UnavailableError(GptserveError):
     """The engine has stopped, or the model could not compute this request."""
+
+
+def validate(kind: type[Fields], values: dict[str, Any]) -> Fields:
+    """A request's values as `kind`, or an error that names the first bad field."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InvalidRequestError(*first_problem(error)) from None

@@ -13,7 +13,7 @@ import torch
 from gptserve_model.checkpoint import read_safetensors
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
-from gptserve_model.files import read_text
+from gptserve_model.files import read_json, read_text
 from gptserve_model.importing.huggingface_config import read_config
 from gptserve_model.model import Model
 from gptserve_model.tokenizer import Tokenizer
@@ -171,10 +171,7 @@ def _read_chat(folder: Path) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ModelError(f"{path.name} is not valid JSON: {error}") from None
+    value = read_json(path)
     if not isinstance(value, dict):
         raise ModelError(f"{path.name} does not hold a JSON object")
     return value

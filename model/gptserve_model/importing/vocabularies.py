@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from gptserve_model.errors import ModelError
-from gptserve_model.files import read_text
+from gptserve_model.files import read_json, read_text
 from gptserve_model.importing.huggingface import download_file
 from gptserve_model.importing.names import words
 from gptserve_model.importing.reading import flatten, read_plain_pickle
@@ -45,10 +45,7 @@ def open_tokenizer(name: str) -> Tokenizer:
     if suffix in (".pkl", ".pickle"):
         content = read_plain_pickle(path)
     elif suffix == ".json":
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ModelError(f"{path.name} is not valid JSON: {error}") from None
+        content = read_json(path)
         if isinstance(content, dict) and isinstance(content.get("model"), dict):
             return Tokenizer(json.dumps(content))
     else:

@@ -126,12 +126,6 @@ def load(builder: Builder, pointer: Value) -> Value:
     return read(builder, pointer)
 
 
-@emitter(VECTOR, FLOATS, types.boolean)
-def load_paired(builder: Builder, pointer: Value, odd: Value) -> Value:
-    pairs = read(builder, pointer, WORD_LANES)
-    return builder.select(odd, widen(builder, pairs, True), widen(builder, pairs, False))
-
-
 @emitter(types.void, FLOATS, VECTOR)
 def store(builder: Builder, pointer: Value, value: Value) -> None:
     write(builder, pointer, value)

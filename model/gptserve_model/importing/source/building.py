@@ -14,13 +14,13 @@ from gptserve_model.errors import ModelError
 from gptserve_model.importing.names import meaning
 from gptserve_model.importing.reading import Saved
 from gptserve_model.importing.source import filtering
+from gptserve_model.importing.source.filtering import SETTINGS_CLASS
 from gptserve_model.importing.source.job import Job
 from gptserve_model.importing.source.loader import MISSING, UserCode
 
 SETTINGS_PARAMETER = re.compile(
     r"(\w+_)?(config|cfg|conf|args|params|hparams|hp|opts?|settings)", re.IGNORECASE
 )
-SETTINGS_CLASS = re.compile(r"\w*(Config|Configuration|Args|Params|Hyperparameters|Settings)")
 WHOLE_MODEL = re.compile(r"(gpt\d*|model|lm|former)$", re.IGNORECASE)
 AMBIGUOUS = ("eps", "epsilon")  # as a constant, this may be the optimiser's
 HARMLESS = {"dropout": 0.0, "device": "cpu"}

@@ -11,10 +11,11 @@ from typing import Any
 from gptserve_model.errors import ModelError
 
 SHELL_OR_MAGIC = re.compile(r"^([ \t]*)(?:![a-zA-Z]|%{1,2}[a-z]\w+\b(?![ \t]*[)\],])).*", re.MULTILINE)
+SETTINGS_CLASS = re.compile(r"\w*(Config|Configuration|Args|Params|Hyperparameters|Settings)")
 PURE_CALLS = re.compile(
     r"int|float|bool|str|len|min|max|round|abs|dict|tuple|getattr|hasattr|math\.\w+|torch\.device"
     r"|torch\.(cuda|backends\.mps)\.is_available|(\w+\.)?(SimpleNamespace|Namespace|namedtuple|TypeVar|getLogger)"
-    r"|\w*(Config|Configuration|Args|Params|Hyperparameters|Settings)"
+    rf"|{SETTINGS_CLASS.pattern}"
 )
 
 
