@@ -1,18 +1,25 @@
-"""Compare servers that are already running on this machine, under the standard load.
+"""Compare servers that are already running on this machine, and libraries, under the standard load.
 
-    python benchmarks/compare.py --text input.txt gptserve=8000 llama-server=8080
+    python benchmarks/compare.py gptserve=8000 llama-server=8080 --text input.txt
 
 Each client streams /v1/completions in a loop: 200 characters in (about 60 tokens), 128 tokens out,
 temperature 0.8, top-k 40. Every prompt is a different passage, so a prefix cache does not help.
-The servers take turns on the same prompts, because a machine's speed drifts.
+The peers take turns on the same prompts, because a machine's speed drifts.
+
+In place of a port, give a command such as benchmarks/openvino_peer.py. It gets each turn as a line
+of JSON, runs it in its own process with no HTTP, and answers with a line.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import shlex
 import statistics
+import subprocess
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,39 +69,57 @@ async def load(port: int, prompts: list[str], clients: int, tokens: int) -> Run:
     return Run(rate, 1000 * statistics.median(waited for waited, _ in results))
 
 
-def main() -> None:
+def open_peer(where: str, stack: ExitStack) -> Callable[[list[str], int, int], Run]:
+    if where.isdigit():
+        return lambda *turn: asyncio.run(load(int(where), *turn))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = stack.enter_context(subprocess.Popen(shlex.split(where), text=True, **pipes))
+
+    def run(*turn: object) -> Run:
+        print(json.dumps(turn), file=process.stdin, flush=True)
+        return Run(*json.loads(process.stdout.readline()))
+
+    return run
+
+
+def main(stack: ExitStack) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "servers", nargs="+", metavar="NAME=PORT", help="ratios are the first over each other"
-    )
+    parser.add_argument("peers", nargs="+", metavar="NAME=PORT", help="ratios are the first over each other")
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file to take prompts from")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--turns", type=int, default=3, help="the table has the median turn")
+    parser.add_argument("--rounds", type=int, default=1, help="makes each turn this many times longer")
     parser.add_argument("--prompt-chars", type=int, default=200)
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--seed", type=int, default=0, help="change it to repeat a run on the same servers")
     args = parser.parse_args()
-    ports = {name: int(port) for name, _, port in (server.rpartition("=") for server in args.servers)}
-    text, rng = args.text.read_text(encoding="utf-8-sig"), random.Random(0)
+    peers = {name: open_peer(where, stack) for name, _, where in (peer.partition("=") for peer in args.peers)}
+    text, rng = args.text.read_text(encoding="utf-8-sig"), random.Random(args.seed)
 
     def take_turns(clients: int, requests: int) -> dict[str, Run]:
         starts = rng.sample(range(len(text) - args.prompt_chars), requests)
         prompts = [text[start : start + args.prompt_chars] for start in starts]
-        return {name: asyncio.run(load(port, prompts, clients, args.tokens)) for name, port in ports.items()}
+        runs = {}
+        for name, peer in peers.items():
+            time.sleep(0.3)  # for the last peer's threads to stop spinning
+            runs[name] = peer(prompts, clients, args.tokens)
+        return runs
 
     take_turns(2, 2)  # warm up
     print("| Clients | Server | Tokens/s | Range | First token, ms | Ratio |\n|---|---|---|---|---|---|")
     for clients in args.clients:
-        turns = [take_turns(clients, max(4, 2 * clients)) for _ in range(args.turns)]
-        rates = {name: [turn[name].tokens_per_second for turn in turns] for name in ports}
-        first, *_ = medians = [statistics.median(rates[name]) for name in ports]
-        for name, median in zip(ports, medians, strict=True):
+        turns = [take_turns(clients, max(4, 2 * clients) * args.rounds) for _ in range(args.turns)]
+        rates = {name: [turn[name].tokens_per_second for turn in turns] for name in peers}
+        first, *_ = medians = [statistics.median(rates[name]) for name in peers]
+        for name, median in zip(peers, medians, strict=True):
             wait = statistics.median(turn[name].first_token_ms for turn in turns)
             spread = f"{min(rates[name]):.0f}-{max(rates[name]):.0f}"
             print(
-                f"| {clients} | {name} | {median:.0f} | {spread} | {wait:.0f} | {first / median:.2f} |",
+                f"| {clients} | {name} | {median:.0f} | {spread} | {wait:.1f} | {first / median:.2f} |",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    main()
+    with ExitStack() as processes:
+        main(processes)

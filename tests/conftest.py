@@ -9,6 +9,18 @@ if not torch.cuda.is_available():
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.fixture
+def always_guess(monkeypatch):
+    """Speculation as far as there is room, whatever the model's size and whatever the clock says."""
+    from gptserve.backends.cpu import runner
+    from gptserve.engine.speculation.estimates import StepCost
+    from gptserve.engine.speculation.speculator import Speculator
+
+    monkeypatch.setattr(runner, "DRAFT_PARAMETERS", 0)
+    monkeypatch.setattr(StepCost, "price_of_a_guess", lambda *_: 0.001)
+    monkeypatch.setattr(Speculator, "_draft_length", lambda self, _, room: min(room, 4) if self._draft else 0)
+
+
 @pytest.fixture(params=["reference", "cpu", CUDA])
 def backend(request):
     return request.param

@@ -61,7 +61,9 @@ def open_engine(model, backend="cpu", max_queue=None, limits=None, **settings):
     """`limits` lowers fields of the runner's capacity."""
     with open_runner(model, backend, **settings) as runner:
         runner.capacity = replace(runner.capacity, **limits or {})
-        with closing(Engine(model.info, runner, max_queue)) as engine:
+        with closing(
+            Engine(model.info, runner, max_queue, speculation=settings.get("speculation", True))
+        ) as engine:
             yield engine
 
 

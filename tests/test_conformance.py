@@ -65,6 +65,14 @@ def test_bfloat16_logits(shape, backend):
         assert np.linalg.norm(all_logits(runner, TOKENS, 45) - exact) < 0.02 * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_int8_logits(shape):
+    model = random_model(**SHAPES[shape])
+    exact = exact_logits(model, TOKENS)
+    with open_runner(model, dtype="int8") as runner:
+        assert np.linalg.norm(all_logits(runner, TOKENS, 45) - exact) < 0.04 * np.linalg.norm(exact)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
 def test_float16_logits(shape):

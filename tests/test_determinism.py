@@ -27,15 +27,17 @@ def make_jobs():
     rng = random.Random(0)
     styles = [
         {},
+        {"logit_bias": dict.fromkeys(range(4), 12)},  # so that it repeats itself
         {"temperature": 0},
         {"top_k": 40, "temperature": 0.8},
         {"top_p": 0.9, "repetition_penalty": 1.3},
         {"min_p": 0.05, "frequency_penalty": 0.5, "presence_penalty": 0.5},
     ]
     lengths = [rng.choice([1, 2, 31, 32, 33, 55, 64, 90, 130]) for _ in range(32)]  # the longest slide
+    openings = [[rng.randrange(4000) for _ in range(70)] for _ in range(2)]
     return [
         (
-            [rng.randrange(4000) for _ in range(length)],
+            (rng.choice(openings)[: rng.randrange(100)] + rng.choices(range(9), k=length))[:length],
             {"seed": seed, "logprobs": 3, "max_new_tokens": 20} | style,
         )
         for seed, (length, style) in enumerate(zip(lengths, styles * 7, strict=False))
@@ -48,7 +50,7 @@ JOBS = make_jobs()
 CASES = [
     pytest.param((backend, name, dtype), id=f"{backend}-{name}-{dtype}", marks=marks)
     for backend, dtypes, marks in [
-        ("cpu", ["float32", "bfloat16"], []),
+        ("cpu", ["float32", "bfloat16", "int8"], []),
         ("cuda", ["float32", "bfloat16", "float16"], [pytest.mark.gpu, needs_gpu]),  # see also test_cuda.py
     ]
     for name in MODELS
@@ -58,10 +60,10 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    """A way to open an engine, and each job's answer when it runs alone."""
+    """A way to open an engine, and each job's answer when it runs alone, with no cache and no guesses."""
     backend, name, dtype = request.param
     start = partial(open_engine, random_model(**MODELS[name]), backend, dtype=dtype)
-    with start(threads=1) as engine:
+    with start(threads=1, speculation=False, prefix_cache=False) as engine:
         return start, [answer(engine, prompt, **options) for prompt, options in JOBS]
 
 
@@ -92,7 +94,19 @@ def test_preempted(case):
     with start(limits={"blocks": room_for_two}) as engine:
         assert answers(engine, JOBS) == alone
         assert engine.scheduler.preemptions > 0
-        assert engine.scheduler.blocks_used == 0
+        assert engine.scheduler.pool.used == 0
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_with_guesses(case, always_guess, sequences, prefix_cache):
+    start, alone = case
+    with start(limits={"sequences": sequences, "blocks": 9}, prefix_cache=prefix_cache) as engine:
+        results = answers(engine, JOBS[:16])
+        assert results == alone[:16]
+        assert 0 < engine.speculator.accepted < engine.speculator.guessed
+        assert any(result.usage.cached_tokens for result in results) == prefix_cache
+        assert engine.scheduler.pool.used == 0
 
 
 def test_a_returned_seed_gives_the_answer_again():

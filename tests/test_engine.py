@@ -82,7 +82,7 @@ def test_the_queue_is_bounded_and_cancelling_frees_it():
         for request in requests * 2:
             engine.cancel(request)
         wait_until(lambda: not engine.scheduler.running and not engine.waiting)
-        assert engine.scheduler.blocks_used == 0
+        assert engine.scheduler.pool.used == 0
         assert len(answer(engine, [1], max_new_tokens=3).token_ids) == 3
 
 

@@ -34,7 +34,7 @@ def test_a_long_prompt_is_scored_a_few_rows_of_logits_at_a_time(backend):
         draws, step = [], engine.runner.step
         engine.runner.step = lambda chunks: draws.append(sum(len(c.draws) for c in chunks)) or step(chunks)
         assert score(engine, [tokens])[0] == pytest.approx(exact.tolist(), abs=2e-5)
-    assert draws == [8, 8, 8, 6]
+    assert draws == [16, 14]
 
 
 def test_scores_are_the_same_together_chunked_and_preempted():

@@ -11,9 +11,9 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
 from gptserve.api import attention, generate, openai_chat, openai_completions, tokens
+from gptserve.api.doorbell import Doorbell
 from gptserve.api.errors import STATUSES, error_response
 from gptserve.api.intake import Engines
-from gptserve.api.reply import Doorbell
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Status
 from gptserve.version import VERSION
@@ -66,7 +66,7 @@ def create_app(catalog: Catalog) -> FastAPI:
             status,
             sum(len(engine.scheduler.running) for engine in engines),
             sum(engine.waiting for engine in engines),
-            sum(engine.scheduler.blocks_used for engine in engines),
+            sum(engine.scheduler.pool.used for engine in engines),
             *(
                 part
                 for e in current[:1]

@@ -106,11 +106,13 @@ class OpenAiDialect:
         return {"index": index, **self.choice(index, delta, streamed), "finish_reason": reason}
 
     def _totals(self, ends: Sequence[Completion]) -> dict[str, object]:
-        prompt = sum(end.usage.prompt_tokens for end in ends[:: self._body.n])
+        firsts = [end.usage for end in ends[:: self._body.n]]
+        prompt = sum(usage.prompt_tokens for usage in firsts)
         completion = sum(end.usage.completion_tokens for end in ends)
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
         }
         return {"usage": usage, "seed": self._body.seed}

@@ -1,7 +1,6 @@
 """The one output path: runs requests for as long as their client stays, streamed or not."""
 
 import asyncio
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -33,26 +32,6 @@ class Dialect(Protocol):
 
     def closing(self, ends: Sequence[Completion]) -> object | None:
         """An event to follow the last deltas."""
-
-
-class Doorbell:
-    """Sets asyncio events from the engine's thread, waking the loop once for a whole step."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._rung: deque[asyncio.Event] = deque()
-        self._pending = False
-
-    def ring(self, event: asyncio.Event) -> None:
-        self._rung.append(event)
-        if not self._pending and not self._loop.is_closed():
-            self._pending = True
-            self._loop.call_soon_threadsafe(self._answer)
-
-    def _answer(self) -> None:
-        self._pending = False
-        while self._rung:
-            self._rung.popleft().set()
 
 
 class Reply(Response):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -39,7 +39,8 @@ class ReferenceRunner:
 
         slot = (config.layers, 2, config.kv_heads, config.head_size)  # one token's keys and values
         block_bytes = BLOCK_SIZE * math.prod(slot) * precision.itemsize
-        self.capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
+        capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
+        self.capacity = replace(capacity, cache_blocks=0)  # here, a hit would change an answer's last bits
         with if_memory_runs_out(FOR_POOL):
             self.pool = torch.empty(self.capacity.blocks * BLOCK_SIZE, *slot, dtype=precision, device=device)
         self._logits = torch.empty(0)
@@ -71,6 +72,9 @@ class ReferenceRunner:
         self._logits = forward(self._config, ops).float().cpu()
         draws = [draw for chunk in chunks for draw in chunk.draws]
         return [sample(row, draw) for row, draw in zip(self._logits, draws, strict=True)]
+
+    def drafter(self) -> None:
+        return None
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.numpy().copy()

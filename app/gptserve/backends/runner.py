@@ -1,6 +1,6 @@
 """The interface between the engine and a backend, and the plain data that crosses it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from gptserve_model.errors import GptserveError
 from gptserve_model.weights import Readable
 
 NO_TOKEN = -1  # what is picked when no logit is finite and allowed
+MIN_DRAWS = 16
 
 # A change to one token's logit: it is moved toward minus infinity by `penalty` (divided if it
 # is positive, multiplied if not), and then `shift` is added.
@@ -50,14 +51,28 @@ class Pick(NamedTuple):
     top: Sequence[tuple[int, float]] = ()
 
 
+def split(picks: list[Pick], chunks: Sequence[Chunk]) -> Iterator[list[Pick]]:
+    """Each chunk's own picks."""
+    end = 0
+    for chunk in chunks:
+        start, end = end, end + len(chunk.draws)
+        yield picks[start:end]
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The limits that the scheduler must keep each step within."""
 
     block_size: int
     blocks: int
-    sequences: int  # also the most draws
+    sequences: int
     step_tokens: int
+    cache_blocks: int = 0  # how far the pool's use may grow only to keep prefixes; 0 turns the cache off
+
+    @property
+    def draws(self) -> int:
+        """In one step. Even the smallest batch has room for checking drafts."""
+        return max(self.sequences, MIN_DRAWS)
 
     @property
     def tokens(self) -> int:
@@ -72,14 +87,23 @@ class Capacity:
         block_size: int,
         block_bytes: int,
         step_tokens: int,
+        lazy_pool: bool = False,
     ) -> "Capacity":
-        """Blocks for a full batch of full contexts, or as many as --kv-memory allows."""
+        """Blocks for a full batch of full contexts, or as many as --kv-memory allows.
+
+        A `lazy_pool` takes memory only as it is used, so old prefixes are not let to fill it.
+        """
         if settings.kv_memory < block_bytes:
             raise GptserveError(
                 f"--kv-memory is too small: one block of this model takes {block_bytes} bytes"
             )
         blocks = min(settings.max_batch * -(-config.context // block_size), settings.kv_memory // block_bytes)
-        return cls(block_size, blocks, settings.max_batch, max(step_tokens, 2 * settings.max_batch))
+        cached = max(1, settings.prefix_cache_memory // block_bytes) if lazy_pool else blocks
+        step_tokens = max(step_tokens, 2 * settings.max_batch, MIN_DRAWS)
+        return cls(block_size, blocks, settings.max_batch, step_tokens, cached * settings.prefix_cache)
+
+
+Step = Callable[[Sequence[Chunk]], list[Pick]]
 
 
 class Runner(Protocol):
@@ -93,6 +117,9 @@ class Runner(Protocol):
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
         """Compute and store the chunks' KV, and answer their draws in order."""
+
+    def drafter(self) -> Step | None:
+        """Make a cheaper, inexact `step` over the same KV pool, if the backend has one for this model."""
 
     def logits(self) -> NDArray[np.float32]:
         """A copy of the last step's [draws, vocabulary] logits, for comparing backends."""

@@ -66,9 +66,11 @@ def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeNa
     if settings.dtype == "auto":
         stored = {tensor.dtype for tensor in model.weights.values()}
         return usable.get(stored.pop(), "float32") if len(stored) == 1 else "float32"
-    if settings.dtype not in usable.values():
-        choices = " or ".join(usable.values())
+    choices = [*usable.values(), *(["int8"] if device == "cpu" and settings.backend == "auto" else [])]
+    if settings.dtype not in choices:
+        where = f"this {device} device" if device != "cpu" or settings.backend == "auto" else "this backend"
+        advice = ", or --device cpu" if settings.dtype == "int8" and device != "cpu" else ""
         raise GptserveError(
-            f"--dtype {settings.dtype} is not available on this {device} device; use {choices}"
+            f"--dtype {settings.dtype} is not available on {where}; use {' or '.join(choices)}{advice}"
         )
     return settings.dtype

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field
 
 from gptserve_model.devices import DeviceName
 
-DtypeName = Literal["float32", "bfloat16", "float16"]
+DtypeName = Literal["float32", "bfloat16", "float16", "int8"]
 MAX_LOGPROBS = 20  # alternatives that a backend can report for one token
 
 
@@ -15,7 +15,8 @@ class RunnerSettings(BaseModel):
 
     device: DeviceName = Field("auto", description="auto is CUDA if there is a GPU, and otherwise the CPU.")
     dtype: Literal["auto", DtypeName] = Field(
-        "auto", description="auto is never less precise than the stored weights. float16 is for GPUs."
+        "auto",
+        description="auto is never less precise than the stored weights. float16 is for GPUs, int8 for CPUs.",
     )
     backend: Literal["auto", "reference"] = Field(
         "auto", description="auto is the fastest for the device. reference is plain torch."
@@ -28,3 +29,9 @@ class RunnerSettings(BaseModel):
         "2GiB",  # type: ignore[assignment]
         description="The most that the KV cache may take, such as 512MiB.",
     )
+    prefix_cache: bool = Field(True, description="Reuse the work on prompts that begin alike.")
+    prefix_cache_memory: ByteSize = Field(
+        "256MiB",  # type: ignore[assignment]
+        description="On a CPU, how far the KV cache may grow only to keep earlier prompts.",
+    )
+    speculation: bool = Field(True, description="Guess tokens ahead, while that pays. Answers do not change.")

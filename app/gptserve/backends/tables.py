@@ -66,7 +66,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def plan(cls, config: ModelConfig, capacity: Capacity, rows: int, span_rows: int) -> "Layout":
-        sequences = min(rows, capacity.sequences)
+        sequences, draws = min(rows, capacity.sequences), min(rows, capacity.draws)
         spans = min(rows, 2 * sequences + rows // span_rows)
         listed = -(-config.context // capacity.block_size) + config.vocab_size * words_in(ADJUSTMENT)
         listed += -(-config.vocab_size // 32)
@@ -76,14 +76,14 @@ class Layout(NamedTuple):
             "positions": rows,
             "row_blocks": rows,  # the `blocks` of each row's span
             "spans": spans * words_in(SPAN),
-            "draws": sequences * words_in(DRAW),
-            "lists": sequences * listed,  # last, because little of it is ever used
+            "draws": draws * words_in(DRAW),
+            "lists": draws * listed,  # last, because little of it is ever used
         }
         sections, start = {}, 0
         for name, size in sizes.items():
             sections[name] = slice(start, start + size)
             start += -(-size // 4) * 4  # 16-byte aligned
-        return cls(rows, span_rows, spans, sequences, sections, start)
+        return cls(rows, span_rows, spans, draws, sections, start)
 
 
 class StepTables:
@@ -93,6 +93,7 @@ class StepTables:
         self.views = {
             name: memory[where].view(kinds.get(name, WORD)) for name, where in layout.sections.items()
         }
+        self.row_count = 0
         self._scored: list[bool] = []
 
     @property
@@ -144,6 +145,7 @@ class StepTables:
                     )
                 )
 
+        self.row_count = len(tokens)
         views["counts"][0] = (len(tokens), len(chunks), len(spans), len(draws))
         views["tokens"][: len(tokens)] = tokens
         views["positions"][: len(tokens)] = positions

@@ -46,9 +46,9 @@ def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
     kind: Any = (
         bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
     )
-    default = f" [default: {field.default}]" if field.default else ""
+    default = f" [default: {'on' if kind is bool else field.default}]" if field.default else ""
     option = typer.Option(
-        flag(name),
+        f"{flag(name)}/{flag(f'no_{name}')}" if field.default is True else flag(name),
         help=f"{field.description}{default}",
         metavar=None if kind is bool else _metavar(field.annotation),
         envvar=f"GPTSERVE_{name.upper()}" if env else None,

@@ -108,6 +108,17 @@ class Constraint:
         self._matcher.consume_token(token)
         self._look_ahead()
 
+    def allows(self, token: int) -> bool:
+        return bool(self.allowed[token // 32] >> token % 32 & 1)
+
+    def forced(self) -> int | None:
+        """The one token that may come next, if there is no other."""
+        if np.count_nonzero(self.allowed) != 1:
+            return None
+        word = int(np.flatnonzero(self.allowed)[0])
+        bits = int(self.allowed[word]) & 0xFFFFFFFF
+        return 32 * word + bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
     def dead_end(self) -> InvalidRequestError:
         return InvalidRequestError(self._param, "the model's vocabulary cannot go on from the text so far")
 

@@ -1,6 +1,5 @@
 """The engine's thread: takes in requests, steps the batch, and delivers each token."""
 
-import itertools
 import logging
 import threading
 import time
@@ -8,15 +7,15 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
-from gptserve.backends.runner import Runner
+from gptserve.backends.runner import Runner, split
 from gptserve.engine.admission import Admission
 from gptserve.engine.errors import QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.engine.scheduler import Scheduler
+from gptserve.engine.speculation.speculator import Speculator
 from gptserve.engine.turns import Turns
-from gptserve_model.errors import GptserveError
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,12 @@ class Engine:
     """The public methods may be called from any thread."""
 
     def __init__(
-        self, model: ModelInfo, runner: Runner, max_queue: int | None = None, turns: Turns | None = None
+        self,
+        model: ModelInfo,
+        runner: Runner,
+        max_queue: int | None = None,
+        turns: Turns | None = None,
+        speculation: bool = True,
     ) -> None:
         self.model, self.runner = model, runner
         self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
@@ -37,6 +41,10 @@ class Engine:
         self._admission = Admission(model, runner.capacity)
         self._max_queue, self._turns = max_queue, turns or Turns()
         self._inbox: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
+        self.speculator = None
+        if speculation and runner.backend != "reference":  # there, guesses would change an answer's last bits
+            inbox = self._inbox
+            self.speculator = Speculator(runner, self.scheduler, hurry=lambda: not inbox.empty())
         self._lock = threading.Lock()  # over the next two
         self._unfinished: set[Request] = set()
         self._ended: Literal["stopped", "failed"] | None = None
@@ -73,7 +81,7 @@ class Engine:
     def follow(self, request: Request, streaming: bool) -> Iterator[Delta]:
         """Block for a submitted request's deltas. Unless `streaming`, the only one is the whole answer."""
         arrived = threading.Event()
-        request.mailbox.listen(arrived.set, streaming)
+        request.mailbox.listen(lambda _: arrived.set(), streaming)
         try:
             while not isinstance(delta := request.mailbox.take(), Completion):
                 if delta:
@@ -161,13 +169,15 @@ class Engine:
     def _step(self) -> None:
         plan = self.scheduler.schedule()
         chunks = [request.next_chunk(count) for request, count in plan]
-        picks = iter(self.runner.step(chunks))
-        for (request, _), chunk in zip(plan, chunks, strict=True):
-            if not (output := request.accept(list(itertools.islice(picks, len(chunk.draws))))):
-                continue
-            if isinstance(output, Completion | GptserveError):
-                self._retire(request)  # first, so that whoever sees the end finds nothing left behind
-            request.mailbox.put(output)
+        if self.speculator and all(count == 1 and not request.gap for request, count in plan):
+            chunks, picks = self.speculator.step([request for request, _ in plan], chunks)
+        else:
+            picks = self.runner.step(chunks)
+        for (request, count), chunk, own in zip(plan, chunks, split(picks, chunks), strict=True):
+            if output := request.accept(own, chunk.tokens[count:]):
+                if type(output[-1]) is not Delta:
+                    self._retire(request)  # first, so that whoever sees the end finds nothing left behind
+                request.mailbox.put(*output)
 
     def _retire(self, request: Request) -> None:
         if request in self._unfinished:

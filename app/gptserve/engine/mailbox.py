@@ -11,17 +11,21 @@ from gptserve_model.errors import GptserveError
 class Mailbox:
     def __init__(self) -> None:
         self._items: deque[Delta | GptserveError] = deque()
-        self._wake: Callable[[], None] = lambda: None
-        self._streaming = False
+        self._wake: Callable[[bool], None] = lambda _: None
+        self._streaming = self._begun = False
 
-    def listen(self, wake: Callable[[], None], streaming: bool) -> None:
-        """Have the engine's thread call `wake` when there is output. Unless `streaming`, it comes whole."""
+    def listen(self, wake: Callable[[bool], None], streaming: bool) -> None:
+        """Have the engine's thread call `wake` when there is output. Unless `streaming`, it comes whole.
+
+        It is told whether the output is urgent, as the first and the last are.
+        """
         self._wake, self._streaming = wake, streaming
 
-    def put(self, item: Delta | GptserveError) -> None:
-        self._items.append(item)
-        if self._streaming or isinstance(item, Completion | GptserveError):
-            self._wake()
+    def put(self, *items: Delta | GptserveError) -> None:
+        self._items.extend(items)
+        if (last := type(items[-1]) is not Delta) or self._streaming:
+            self._wake(last or not self._begun)
+            self._begun = True
 
     def take(self) -> Delta | None:
         """All that has arrived, as one delta: a Completion if it is the end. Raises a failure in its turn."""
@@ -38,7 +42,7 @@ class Mailbox:
         if self._items and isinstance(failure := self._items[0], GptserveError):
             if not deltas:
                 raise failure
-            self._wake()
+            self._wake(True)
         if len(deltas) < 2:
             return deltas[0] if deltas else None
         logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]

@@ -1,6 +1,6 @@
 """Penalties and logit bias, as one sparse table of adjustments that any backend can apply."""
 
-from collections import Counter
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +15,7 @@ class Penalties:
 
     def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
         self._options = options
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
         self._active = bool(
             options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         )
@@ -26,9 +26,15 @@ class Penalties:
         ]
         self._table = np.array(rows, ADJUSTMENT)
         self._rows = {row[0]: index for index, row in enumerate(rows)}
+        self.adjustments: NDArray[np.void] | None = self._table if rows else None
 
-    def adjustments(self) -> NDArray[np.void] | None:
-        return self._table[: len(self._rows)] if self._rows else None
+    def copy(self) -> "Penalties":
+        if not self._active:  # then it never changes
+            return self
+        twin = copy.copy(self)
+        twin._counts, twin._rows, twin._table = self._counts.copy(), self._rows.copy(), self._table.copy()
+        twin.adjustments = twin._table[: len(twin._rows)]
+        return twin
 
     def count(self, token: int) -> None:
         """Take a newly generated token into account."""
@@ -37,6 +43,7 @@ class Penalties:
         options, row = self._options, self._rows.setdefault(token, len(self._rows))
         if row == len(self._table):
             self._table = np.resize(self._table, 2 * row + 32)
-        self._counts[token] += 1
+        self._counts[token] = self._counts.get(token, 0) + 1
         cost = options.presence_penalty + options.frequency_penalty * self._counts[token]
         self._table[row] = (token, options.repetition_penalty, options.logit_bias.get(token, 0.0) - cost)
+        self.adjustments = self._table[: len(self._rows)]

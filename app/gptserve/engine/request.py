@@ -1,19 +1,19 @@
 """One generation in progress: what to ask of the backend, and what to do with each token."""
 
-from gptserve.backends.noise import noise_key
+from collections import abc
+
 from gptserve.backends.runner import NO_TOKEN, Chunk, Draw, Pick
 from gptserve.engine.constraint import Constraint
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.mailbox import Mailbox
-from gptserve.engine.options import GenerationOptions, random_seed
-from gptserve.engine.penalties import Penalties
+from gptserve.engine.options import GenerationOptions
 from gptserve.engine.results import Alternative, Completion, Delta, FinishReason, TokenLogprob, Usage
+from gptserve.engine.sampler import Sampler
 from gptserve.engine.scheduler import Sequence
 from gptserve.engine.text import TextStream
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import ModelInfo
 
-SHARPEST = 1e30  # 1 / temperature is kept well inside float32
 LOWEST_LOGPROB = -9999.0  # stands for an impossible token, since JSON has no infinity
 
 
@@ -31,18 +31,21 @@ class Request(Sequence):
     ) -> None:
         super().__init__(prompt[-model.config.context :], model.config.context)
         self.mailbox = Mailbox()
-        self.generated = 0
+        self.sampler = Sampler(model, prompt, options, choice, constraint)
+        self.prompt_tokens = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] = []  # whole before the first delta is sent
-        self._model, self._choice, self._constraint = model, choice, constraint
-        self._prompt_tokens, self._limit = len(prompt), limit
-        self._seed = random_seed() if options.seed is None else options.seed
-        self._eos_ids = () if options.ignore_eos and not constraint else model.defaults.eos_ids
+        self._model, self._limit = model, limit
         self._text = TextStream(model.tokenizer, prompt, options.stop)
-        self._penalties = Penalties(options, prompt)
-        sharpness = min(max(1 / options.temperature, 1 / SHARPEST), SHARPEST) if options.temperature else 0.0
-        top_k = options.top_k if options.top_k < model.config.vocab_size else 0
-        self._filters = (sharpness, top_k, options.top_p, options.min_p)
-        self._logprobs = -1 if options.logprobs is None else options.logprobs
+        self._takes_guesses = True
+
+    @property
+    def generated(self) -> int:
+        return self.sampler.drawn
+
+    @property
+    def room_for_guesses(self) -> int:
+        """None before the first token, which must not wait for them."""
+        return self._limit - self.generated - 1 if self.generated and self._takes_guesses else 0
 
     def score_prompt(self) -> None:
         self.first_draw = 0
@@ -54,52 +57,74 @@ class Request(Sequence):
         start = self.window_start + position
         self.tokens_computed += count
         draws = []
-        while self.first_draw < min(start + count, last):
+        while self.first_draw < last and self.first_draw < start + count:
             self.first_draw += 1
-            draws.append(Draw(0.0, 0, 1.0, 0.0, 0, self._logprobs, None, forced=self.tokens[self.first_draw]))
+            scored = self.tokens[self.first_draw]
+            draws.append(Draw(0.0, 0, 1.0, 0.0, 0, self.sampler.logprobs, None, forced=scored))
         if start + count > last:
-            key, allowed = noise_key(self._seed, self.generated, self._choice), None
-            if self._constraint:
-                allowed = self._constraint.allowed
-            draws.append(Draw(*self._filters, key, self._logprobs, self._penalties.adjustments(), allowed))
+            draws.append(self.sampler.draw())
         return Chunk(self.tokens[start : start + count], position, self.blocks, draws)
 
-    def accept(self, picks: list[Pick]) -> Delta | GptserveError | None:
-        """Take the last chunk's picks. Returns any output: at the end, a Completion or an error."""
-        if any(pick.token == NO_TOKEN for pick in picks):
-            return UnavailableError("the model's logits are not finite; a 16-bit --dtype may have overflowed")
-        pick = None if self.gap else picks.pop()
-        self.prompt_logprobs += map(self._describe, picks)
-        return pick and (self._add(pick) if self._limit else self._nothing())
+    def accept(self, picks: list[Pick], guesses: abc.Sequence[int]) -> list[Delta | GptserveError]:
+        """Take the picks of the last chunk, which these guesses were added to.
+
+        Returns the output. When the request ends, its last item is a Completion or an error.
+        """
+        for pick in picks:
+            if pick.token == NO_TOKEN:
+                return self._overflowed(bool(guesses))
+        scored = len(picks) if self.gap else len(picks) - len(guesses) - 1
+        if scored:
+            self.prompt_logprobs += map(self._describe, picks[:scored])
+        if scored == len(picks):
+            return []
+        output = [self._add(picks[scored]) if self._limit else self._nothing()]
+        for index, guess in enumerate(
+            guesses
+        ):  # a right guess is a token whose KV and pick are there already
+            if guess != self.tokens[-1] or type(output[-1]) is not Delta:
+                break
+            self.tokens_computed += 1
+            output.append(self._add(picks[index + 1]))
+        return output
 
     def empty_answer(self) -> Completion | None:
         """The whole answer, if there is nothing to compute."""
         return None if self._limit or self.prompt_logprobs else self._nothing()
 
+    def _overflowed(self, guessed: bool) -> list[Delta | GptserveError]:
+        if not guessed:
+            return [
+                UnavailableError("the model's logits are not finite; a 16-bit --dtype may have overflowed")
+            ]
+        self.tokens_computed -= 1  # a guess that overflows spoils the rows beside it, so try again without
+        self._takes_guesses = False
+        return []
+
     def _nothing(self) -> Completion:
-        reason: FinishReason = "stop" if self._constraint and self._constraint.complete else "length"
-        return self._finish(Delta("", [], None if self._logprobs < 0 else []), reason)
+        constraint = self.sampler.constraint
+        reason: FinishReason = "stop" if constraint and constraint.complete else "length"
+        return self._finish(Delta("", [], None if self.sampler.logprobs < 0 else []), reason)
 
     def _add(self, pick: Pick) -> Delta | GptserveError:
-        self.append(pick.token)
-        self.generated += 1
-        self._penalties.count(pick.token)
-        eos, constraint = pick.token in self._eos_ids, self._constraint
-        text = "" if eos else self._text.push(pick.token)
-        delta = Delta(text, [pick.token], None if self._logprobs < 0 else [self._describe(pick)])
-        if constraint and not eos:
-            constraint.advance(pick.token)
+        token, sampler = pick.token, self.sampler
+        self.append(token)
+        sampler.advance(token)
+        eos, constraint = token in sampler.eos_ids, sampler.constraint
+        text = "" if eos else self._text.push(token)
+        delta = Delta(text, [token], None if sampler.logprobs < 0 else [self._describe(pick)])
         if eos or self._text.stopped or (constraint and constraint.complete):
             return self._finish(delta, "stop")
-        if self.generated == self._limit:
+        if sampler.drawn == self._limit:
             return self._finish(delta, "length")
         return constraint.dead_end() if constraint and constraint.stuck else delta
 
     def _finish(self, last: Delta, reason: FinishReason) -> Completion:
         text = last.text + (self._text.flush() if self.generated else "")
-        usage = Usage(self._prompt_tokens, self.generated, 0, max(0, self._prompt_tokens - self.context))
-        reason = "stop" if self._text.stopped else reason
-        return Completion(text, last.token_ids, last.logprobs, self._model.name, reason, self._seed, usage)
+        cropped = max(0, self.prompt_tokens - self.context)
+        usage = Usage(self.prompt_tokens, self.generated, self.tokens_cached or 0, cropped)
+        reason, seed = "stop" if self._text.stopped else reason, self.sampler.seed
+        return Completion(text, last.token_ids, last.logprobs, self._model.name, reason, seed, usage)
 
     def _describe(self, pick: Pick) -> TokenLogprob:
         top = [Alternative(token, self._label(token), logprob) for token, logprob in pick.top]

@@ -1,6 +1,6 @@
 """What a generation returns. These are also the JSON of `/generate`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -22,7 +22,7 @@ class TokenLogprob(Alternative):
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int = field(compare=False)  # an answer is the same, whatever the cache held
     cropped_tokens: int
 
 

@@ -1,16 +1,17 @@
 """Decides which tokens each step computes, and which KV blocks hold them.
 
 A sequence has tokens that are known and tokens that are computed, and each step spends one
-budget on closing the gaps. Decoding is a gap of 1 and a prompt is a larger one. Preemption
-and a sliding window both just set the computed count back to zero.
+budget on closing the gaps. Decoding is a gap of 1 and a prompt is a larger one. A prefix that
+another sequence has computed raises the computed count. Preemption and a sliding window both
+just set it back to zero.
 """
 
-import heapq
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from gptserve.backends.runner import Capacity
+from gptserve.engine.blocks import BlockPool, block_key
 
 
 @dataclass(eq=False)
@@ -20,8 +21,11 @@ class Sequence:
     window_start: int = field(init=False)  # the token at position 0
     first_draw: int = field(init=False)  # the first token whose logits are wanted; earlier when scoring
     tokens_computed: int = 0  # of the window
+    tokens_cached: int | None = None  # that it did not bring itself, when it was first admitted
     blocks: list[int] = field(default_factory=list)
-    due_since: int = 0  # the step in which its gap opened
+    published: int = 0  # of its first blocks, which others may hold too
+    keys: list[bytes] = field(default_factory=list)  # of its first blocks, as far as they were needed
+    due_since: int = 0  # the step from which it has been waiting for its turn
 
     def __post_init__(self) -> None:
         self.window_start = max(0, len(self.tokens) - self.context)
@@ -50,52 +54,103 @@ class Scheduler(Generic[S]):
     def __init__(self, capacity: Capacity) -> None:
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
+        self.pool = BlockPool(capacity)
         self.preemptions = 0
-        self._capacity = capacity
-        self._free_blocks = list(range(capacity.blocks))  # a heap: reusing low blocks keeps memory small
+        self._capacity, self._block_size = capacity, capacity.block_size
         self._step = 0
 
-    @property
-    def blocks_used(self) -> int:
-        return self._capacity.blocks - len(self._free_blocks)
-
     def schedule(self) -> list[tuple[S, int]]:
-        """Sequences, each with the number of tokens to compute next."""
+        """Sequences, each with the number of tokens to compute next. The caller must compute them."""
         self._step += 1
         self._grow_running()
-        while (
-            self.waiting and len(self.running) < self._capacity.sequences and self._reserve(self.waiting[0])
-        ):
+        while self.waiting and len(self.running) < self._capacity.sequences and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
-            self.running[-1].due_since = self._step
 
         # Decoding first, so that streams flow. Prompts and sliding windows then take turns.
-        plan, budget = [], self._capacity.step_tokens
-        spare_draws = self._capacity.sequences - len(self.running)  # each sequence has one of its own
-        for sequence in sorted(self.running, key=lambda s: 0 if s.gap == 1 else s.due_since):
-            gap = sequence.gap
-            undrawn = sequence.first_draw - sequence.window_start - sequence.tokens_computed
-            count = min(gap, budget, undrawn + 1 + spare_draws)
-            spare_draws -= max(0, count - undrawn - 1)
-            if count == 0:
-                break
-            if count > undrawn:
+        plan: list[tuple[S, int]] = []
+        others = []
+        for sequence in self.running:
+            if sequence.gap == 1 and len(plan) < self._capacity.step_tokens:
                 sequence.due_since = self._step + 1
+                plan.append((sequence, 1))
+            else:
+                others.append(sequence)
+        return plan + self._prefills(others, self._capacity.step_tokens - len(plan)) if others else plan
+
+    def lend(self, sequence: S, tokens: int) -> int:
+        """Room for up to this many tokens past the known ones, out of blocks that nobody needs yet."""
+        spare = (len(sequence.blocks) + self.pool.available) * self._block_size
+        tokens = min(tokens, min(spare, sequence.context) - sequence.window)
+        self._reserve(sequence, sequence.window + tokens)
+        return tokens
+
+    def remove(self, sequence: S) -> None:
+        """Forget a sequence that has finished or was cancelled."""
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._publish_computed(sequence)
+        self._release(sequence)
+
+    def _prefills(self, sequences: list[S], budget: int) -> list[tuple[S, int]]:
+        plan: list[tuple[S, int]] = []
+        size = self._block_size
+        writing: set[int] = set()  # published blocks that this step adds to
+        spare_draws = self._capacity.draws - len(self.running)  # each sequence has one of its own
+        for sequence in sorted(sequences, key=lambda s: s.due_since):
+            if budget == 0:
+                break
+            wanted, start = self._skip_shared(sequence, writing), sequence.tokens_computed
+            undrawn = sequence.first_draw - sequence.window_start - start
+            if not (count := min(wanted, budget, undrawn + 1 + spare_draws)):
+                continue
+            spare_draws -= max(0, count - undrawn - 1)
+            for index in range(start // size, min(sequence.published, -(-(start + count) // size))):
+                writing.add(sequence.blocks[index])
+                self.pool.filled[sequence.blocks[index]] = min(size, start + count - index * size)
+            if count > undrawn or not plan:  # one that only got the leftovers keeps its place in line
+                sequence.due_since = self._step + 2
             plan.append((sequence, count))
             budget -= count
         return plan
 
-    def remove(self, sequence: S) -> None:
-        """Forget a sequence that has finished or was cancelled."""
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        for block in sequence.blocks:
-            heapq.heappush(self._free_blocks, block)
-        sequence.blocks, sequence.tokens_computed = [], 0
+    def _skip_shared(self, sequence: S, writing: set[int]) -> int:
+        """Count as computed what others have put in its blocks. Returns how much it may add now.
+
+        Whoever holds a published block may fill it further, but only one of them in each step.
+        """
+        size, filled = self._block_size, self.pool.filled
+        for index in range(sequence.tokens_computed // size, sequence.published):
+            block, reached = sequence.blocks[index], sequence.tokens_computed >= index * size
+            if reached and block in writing:
+                return 0
+            if reached:
+                sequence.tokens_computed = index * size + filled[block]
+            elif filled[block]:  # it has outlived the block before it
+                return index * size - sequence.tokens_computed
+        return sequence.gap
+
+    def _admit(self, sequence: S) -> bool:
+        """Give it blocks if there are enough, sharing those that hold no token whose logits it wants."""
+        pool, keys = self.pool, self._keys(sequence, sequence.first_draw)
+        if -(-sequence.window // self._block_size) - sum(map(pool.in_use, keys)) > pool.available:
+            return False
+        found = [pool.share(key) for key in keys]  # first, or taking one could evict another
+        for key, block in zip(keys, found, strict=True):
+            sequence.blocks.append(pool.take() if block is None else block)
+            pool.publish(sequence.blocks[-1], key)
+        if sequence.tokens_cached is None:
+            sequence.tokens_cached = (len(found) - found.count(None)) * self._block_size
+        sequence.published, sequence.due_since = len(keys), self._step
+        return self._reserve(sequence, sequence.window)
 
     def _grow_running(self) -> None:
         """Make room for each new token, preempting the youngest. The oldest always fits alone."""
         for sequence in self.running:  # the list may shrink from its end
-            while not self._reserve(sequence):
+            if sequence.window_start and sequence.published:
+                self._release(sequence)  # it has begun to slide, and must not write over what is shared
+            if sequence.window <= len(sequence.blocks) * self._block_size:
+                continue
+            self._publish_computed(sequence)
+            while not self._reserve(sequence, sequence.window):
                 youngest = self.running[-1]
                 self.remove(youngest)
                 self.waiting.appendleft(youngest)
@@ -103,11 +158,30 @@ class Scheduler(Generic[S]):
                 if youngest is sequence:
                     return
 
-    def _reserve(self, sequence: S) -> bool:
-        """Give the sequence blocks for its whole window, if there are enough."""
-        missing = -(-sequence.window // self._capacity.block_size) - len(sequence.blocks)
-        if missing > len(self._free_blocks):
+    def _reserve(self, sequence: S, tokens: int) -> bool:
+        """Give the sequence blocks for this many tokens, if there are enough."""
+        missing = -(-tokens // self._block_size) - len(sequence.blocks)
+        if missing > self.pool.available:
             return False
-        for _ in range(missing):
-            sequence.blocks.append(heapq.heappop(self._free_blocks))
+        sequence.blocks.extend(self.pool.take() for _ in range(missing))
         return True
+
+    def _release(self, sequence: S) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.published, sequence.tokens_computed = [], 0, 0
+
+    def _publish_computed(self, sequence: S) -> None:
+        for key in self._keys(sequence, sequence.tokens_computed)[sequence.published :]:
+            self.pool.filled[sequence.blocks[sequence.published]] = self._block_size
+            self.pool.publish(sequence.blocks[sequence.published], key)
+            sequence.published += 1
+
+    def _keys(self, sequence: S, tokens: int) -> list[bytes]:
+        """Of the whole blocks among its first `tokens`. A window that has slid is unlikely to come again."""
+        size, keys = self._block_size, sequence.keys
+        count = 0 if sequence.window_start or not self._capacity.cache_blocks else tokens // size
+        for index in range(len(keys), count):
+            keys.append(
+                block_key(keys[-1] if keys else b"", sequence.tokens[index * size : (index + 1) * size])
+            )
+        return keys[:count]

@@ -32,16 +32,17 @@ def start_engine(
 ) -> Engine:
     started = time.monotonic()
     model = load_model(source, importing)
-    engine = Engine(model.info, create_runner(model, settings), max_queue, turns)
+    info, parameters, runner = model.info, model.parameters, create_runner(model, settings)
+    del model  # before a draft is made, so that three copies of the weights are never held
+    engine = Engine(info, runner, max_queue, turns, settings.speculation)
     try:
         _warm_up(engine)
     except BaseException:
         engine.close()
         raise
-    runner, seconds = engine.runner, time.monotonic() - started
     log.info(
         "Loaded %s in %.1f s: %.1fM parameters, context %d, %s on %s with the %s backend.",
-        model.name, seconds, model.parameters / 1e6, model.config.context,
+        info.name, time.monotonic() - started, parameters / 1e6, info.config.context,
         runner.dtype, runner.device, runner.backend,
     )  # fmt: skip
     return engine

@@ -80,8 +80,9 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
             ahead = following + (value_offset if block + 1 == blocks else 0)
             out = scores + block * PANEL
             multiply(
-                count, state.key_depth, state.paired, queries, room, keys, zeros, 0, out, stride, ahead, PANEL
-            )
+                count, state.key_depth, state.kv_format, queries, room, keys,
+                zeros, 0, out, stride, ahead, PANEL,
+            )  # fmt: skip
 
         for q in range(count):
             totals[q] = _soften(state, scores + q * stride, span.position + (first + q) // group + 1, known)
@@ -96,7 +97,7 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
                 out, offset = results + index * PANEL, index * value_words
                 start, start_stride = (out, room) if block else (zeros, 0)
                 multiply(
-                    count, depth, state.paired, weights, stride, values + offset,
+                    count, depth, state.kv_format, weights, stride, values + offset,
                     start, start_stride, out, room, following + offset, PANEL,
                 )  # fmt: skip
 

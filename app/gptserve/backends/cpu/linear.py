@@ -11,15 +11,9 @@ LOOK_AHEAD = 1024  # words
 
 
 @kernel
-def panel_count(state: Record, op: Record) -> int:
-    """A gated panel holds LANES gate columns, then the LANES columns that they multiply."""
-    return ceil_div(op.size, LANES if state.gated and op.kind == Kind.LINEAR_ACTIVATE else PANEL)
-
-
-@kernel
 def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer) -> None:
-    """One panel times one band of rows."""
-    bands, panels = ceil_div(rows, BAND_ROWS), panel_count(state, op)
+    """One panel times one band of rows. A gated panel has LANES gates, then what they multiply."""
+    bands, panels = ceil_div(rows, BAND_ROWS), op.panels
     band, index = task // panels, task % panels
     first = rows * band // bands
     band_rows = rows * (band + 1) // bands - first
@@ -38,7 +32,7 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
         multiply(
             count,
             op.depth,
-            state.paired,
+            op.format,
             x,
             op.source_stride,
             panel,

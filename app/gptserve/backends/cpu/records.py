@@ -20,6 +20,15 @@ class Kind(IntEnum):
     STORE_KV = 7
     ATTEND = 8
     SAMPLE = 9
+    QUANTIZE = 10  # a linear layer's weights, once, at load
+
+
+class Format(IntEnum):
+    """What a word of a panel holds, along the summed axis."""
+
+    FLOATS = 0  # a float32
+    PAIRS = 1  # two bfloat16
+    BYTES = 2  # four int8; see `quantizing`
 
 
 class Activation(IntEnum):
@@ -39,8 +48,9 @@ def _record(integers: str, floats: str = "", flags: str = "") -> np.dtype[np.voi
 OP = _record(
     "kind source source_stride target target_stride"
     " size"  # elements in a target row
-    " depth"  # words down a weight panel
+    " panels depth format"  # of the weights: how many, the words down each, and what a word holds
     " weight bias"  # for attention, the weights of the query norm and of the key norm
+    " smoothing"  # where the target is int8: see `quantizing`
     " layer",
     flags="picked"  # only the rows with a draw are wanted
     " narrow",  # the target is bfloat16
@@ -52,12 +62,12 @@ STATE = _record(
     " ops op_count counters scratch scratch_stride zeros"
     " heads kv_heads head_size activation rotary"
     " pool block_stride"  # the pool is [block, layer, KV head], each a key panel and value panels
-    " key_depth value_depth value_panels head_stride"
+    " kv_format key_depth value_depth value_panels head_stride"
     " head_room score_stride",  # words for one head, and for one row of scores, in scratch
     "norm_eps score_scale embedding_scale",
     "gated centred"  # centred: a LayerNorm, not an RMSNorm
-    " paired"  # weights and KV are bfloat16
-    " narrow",  # and so are matmul inputs
+    " paired"  # KV is bfloat16
+    " narrow",  # and so are the queries and the attention weights
 )
 
 counts_at = record_reader(COUNTS)

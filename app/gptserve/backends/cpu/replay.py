@@ -21,7 +21,8 @@ from gptserve.backends.cpu.language import (
     ints,
     kernel,
 )
-from gptserve.backends.cpu.linear import BAND_ROWS, panel_count, run_linear
+from gptserve.backends.cpu.linear import BAND_ROWS, run_linear
+from gptserve.backends.cpu.quantizing import quantize_panel
 from gptserve.backends.cpu.records import Kind, counts_at, op_at, span_at, state_at
 from gptserve.backends.cpu.rowwise import run_row
 from gptserve.backends.cpu.sampler import run_sampler
@@ -109,7 +110,9 @@ def _task_count(state: Record, op: Record) -> int:
     if op.kind <= Kind.NORM:
         return ceil_div(rows, ROWS_IN_A_TASK)
     if op.kind <= Kind.LINEAR_ACTIVATE:
-        return ceil_div(rows, BAND_ROWS) * panel_count(state, op)
+        return int(ceil_div(rows, BAND_ROWS) * op.panels)
+    if op.kind == Kind.QUANTIZE:
+        return int(op.panels)
     if op.kind == Kind.STORE_KV and counts.spans == counts.chunks:
         return 0
     return rows if op.kind == Kind.SAMPLE else counts.spans * state.kv_heads
@@ -121,9 +124,11 @@ def _run_task(state: Record, op: Record, task: int, thread: int) -> None:
     scratch = floats(state.scratch) + thread * state.scratch_stride
     if op.kind <= Kind.NORM:
         for row in range(task * ROWS_IN_A_TASK, min(rows, (task + 1) * ROWS_IN_A_TASK)):
-            run_row(state, op, row)
+            run_row(state, op, row, scratch)
     elif op.kind <= Kind.LINEAR_ACTIVATE:
         run_linear(state, op, rows, task, scratch)
+    elif op.kind == Kind.QUANTIZE:
+        quantize_panel(op, task, scratch)
     elif op.kind == Kind.SAMPLE:
         run_sampler(state, op, task, scratch)
     else:

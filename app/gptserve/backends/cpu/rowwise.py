@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from gptserve.backends.cpu.language import Float32, Pointer, Record, floats, ints, kernel, words
-from gptserve.backends.cpu.records import Kind, draw_at
+from gptserve.backends.cpu.quantizing import quantize_row
+from gptserve.backends.cpu.records import Format, Kind, draw_at
 from gptserve.backends.cpu.target import LANES, PANEL
 from gptserve.backends.cpu.vectors import first_lanes, fma, lane_sum, load, splat, store_at
 
 
 @kernel
-def run_row(state: Record, op: Record, row: int) -> None:
+def run_row(state: Record, op: Record, row: int, scratch: Pointer) -> None:
     source_row = draw_at(state.draws, row).row if op.kind == Kind.PICK else row
     source = floats(op.source) + source_row * op.source_stride
     target = floats(op.target) + row * op.target_stride
@@ -19,11 +20,15 @@ def run_row(state: Record, op: Record, row: int) -> None:
         _embed(state, op, row, target)
     elif op.kind == Kind.NORM:
         weight, bias = floats(op.weight), floats(op.bias)
-        normalize(source, target, op.size, weight, bias, state.norm_eps, state.centred, op.narrow)
+        normalized = scratch if op.smoothing else target
+        normalize(source, normalized, op.size, weight, bias, state.norm_eps, state.centred, op.narrow)
+        source = normalized
     elif op.kind == Kind.PICK:
         copy(source, target, op.source_stride, False)
-    else:
+    elif not op.smoothing:
         copy(source, target, op.size, op.narrow)
+    if op.smoothing:
+        quantize_row(source, target, op.size, floats(op.smoothing), scratch)
 
 
 @kernel
@@ -34,7 +39,7 @@ def _embed(state: Record, op: Record, row: int, target: Pointer) -> None:
     bits = words(target)
     for word in range(op.depth):
         value = column[word * PANEL]
-        if state.paired:
+        if op.format == Format.PAIRS:
             bits[2 * word], bits[2 * word + 1] = value << 16, value & -0x10000
         else:
             bits[word] = value

@@ -4,7 +4,8 @@ from numba import config
 from numba.core.codegen import get_host_cpu_features
 
 FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_AVX512 = "+avx512f" in FEATURES.split(",")
+_HAS = set(FEATURES.split(","))
+_AVX512 = "+avx512f" in _HAS
 
 LANES = 16 if _AVX512 else 8  # floats in a vector; on ARM, a vector is two registers
 PANEL = 2 * LANES  # output columns in a weight panel, and tokens in a KV block
@@ -12,4 +13,9 @@ TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters o
 
 # With a bfloat16 dot product, the left side of a matmul is rounded to bfloat16 too.
 # Without one it stays float32, and the weights are widened as they are read.
-BFLOAT16_DOT = _AVX512 and "+avx512bf16" in FEATURES.split(",")
+BFLOAT16_DOT = _AVX512 and "+avx512bf16" in _HAS
+
+# Four-byte dot products. Every variant, the portable one too, gives the same integers.
+X86_BYTE_DOT = ("+avx512vnni" if _AVX512 else "+avxvnni") in _HAS
+ARM_BYTE_DOT = "+dotprod" in _HAS
+WEIGHT_OFFSET = 128 if X86_BYTE_DOT else 0  # that instruction wants one side unsigned

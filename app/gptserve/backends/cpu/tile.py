@@ -1,13 +1,18 @@
 """The one multiplication kernel, under both the linear layers and attention.
 
-A panel is [depth, PANEL] words. In a `paired` panel each word holds two bfloat16 values
-that follow each other along the summed axis.
+A panel is [depth, PANEL] words, in one of the `Format`s.
 """
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from gptserve.backends.cpu.dots import dot_bytes, dot_pairs
 from gptserve.backends.cpu.language import (
     FLOATS,
     I32,
@@ -20,111 +25,146 @@ from gptserve.backends.cpu.language import (
     emitter,
     kernel,
 )
+from gptserve.backends.cpu.quantizing import GROUP_WORDS, INPUT_STEP, WEIGHT_STEP
+from gptserve.backends.cpu.records import Format
 from gptserve.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
 from gptserve.backends.cpu.vectors import FLOAT_LANES, WORD_LANES, multiply_add, read, repeat, widen, write
 
 LINE = 16  # words in a cache line
 COLUMNS = range(0, PANEL, LANES)
 
+Cells = dict[tuple[int, int], Value]  # by row and column
+
 
 @kernel
 def multiply(
-    rows: int, depth: int, paired: bool, x: Pointer, x_stride: int, panel: Pointer,
+    rows: int, depth: int, form: int, x: Pointer, x_stride: int, panel: Pointer,
     start: Pointer, start_stride: int, out: Pointer, out_stride: int, ahead: Pointer, ahead_step: int,
 ) -> None:  # fmt: skip
     """out[rows, PANEL] = start + x @ panel, for at most TILE_ROWS rows.
 
     Meanwhile, `ahead_step` words from `ahead` are prefetched for each word of depth.
     """
-    _tiles(rows, depth, paired, x, x_stride, panel, start, start_stride, out, out_stride, ahead, ahead_step)
+    _tiles(rows, depth, form, x, x_stride, panel, start, start_stride, out, out_stride, ahead, ahead_step)
 
 
-@emitter(types.void, INT, INT, types.boolean, FLOATS, INT, FLOATS, FLOATS, INT, FLOATS, INT, FLOATS, INT)
+@emitter(types.void, INT, INT, INT, FLOATS, INT, FLOATS, FLOATS, INT, FLOATS, INT, FLOATS, INT)
 def _tiles(
-    builder: Builder, rows: Value, depth: Value, paired: Value, x: Value, x_stride: Value, panel: Value,
+    builder: Builder, rows: Value, depth: Value, form: Value, x: Value, x_stride: Value, panel: Value,
     start: Value, start_stride: Value, out: Value, out_stride: Value, ahead: Value, ahead_step: Value,
 ) -> None:  # fmt: skip
     """One loop for each row count and format, so that each keeps its sums in registers."""
     builder.function.attributes.add("noinline")
-
-    def at(base: Value, index: Value, stride: Value, offset: int = 0) -> Value:
-        return builder.gep(base, [builder.add(builder.mul(index, stride), I64(offset))])
-
-    def emit_tile(row_count: int, is_paired: bool) -> None:
-        sums = {}
-        for row in range(row_count):
-            for column in COLUMNS:
-                initial = read(builder, at(start, I64(row), start_stride, column))
-                sums[row, column] = cgutils.alloca_once_value(builder, initial)
-        x_rows = [at(x, I64(row), x_stride) for row in range(row_count)]
-        with cgutils.for_range(builder, depth) as loop:
-            for line in range(0, PANEL, LINE):
-                _prefetch(builder, at(ahead, loop.index, ahead_step, line))
-            weights = {c: read(builder, at(panel, loop.index, I64(PANEL), c), WORD_LANES) for c in COLUMNS}
-            _accumulate(builder, sums, x_rows, loop.index, weights, is_paired)
-            body = builder.block
-        _forbid_unrolling(builder.module, body.terminator)
-        for (row, column), total in sums.items():
-            write(builder, at(out, I64(row), out_stride, column), builder.load(total))
-
     done = builder.append_basic_block("done")
-    switch = builder.switch(builder.select(paired, builder.neg(rows), rows), done)
-    for row_count in range(1, TILE_ROWS + 1):
-        for is_paired in (False, True):
-            block = builder.append_basic_block("tile")
-            switch.add_case(I64(-row_count if is_paired else row_count), block)
-            builder.position_at_end(block)
-            emit_tile(row_count, is_paired)
-            builder.branch(done)
+    switch = builder.switch(builder.add(builder.mul(form, I64(TILE_ROWS)), rows), done)
+    for case, count in product(Format, range(1, TILE_ROWS + 1)):
+        block = builder.append_basic_block("tile")
+        switch.add_case(I64(case * TILE_ROWS + count), block)
+        builder.position_at_end(block)
+        x_rows, starts, outs = (
+            [builder.gep(base, [builder.mul(I64(row), stride)]) for row in range(count)]
+            for base, stride in ((x, x_stride), (start, start_stride), (out, out_stride))
+        )
+        tile = _Tile(builder, x_rows, panel, ahead, ahead_step)
+        initial = {(r, c): read(builder, tile.at(starts[r], I64(c))) for r, c in tile.cells}
+        targets = {(r, c): tile.at(outs[r], I64(c)) for r, c in tile.cells}
+        if case == Format.BYTES:
+            tile.add_bytes(initial, targets, depth)
+        else:
+            tile.add_floats(initial, targets, depth, paired=case == Format.PAIRS)
+        builder.branch(done)
     builder.position_at_end(done)
 
 
-def _accumulate(
-    builder: Builder,
-    sums: dict[tuple[int, int], Value],
-    x_rows: list[Value],
-    index: Value,
-    weights: dict[int, Value],
-    paired: bool,
-) -> None:
-    """Add one word of depth to every sum."""
-    if paired and not BFLOAT16_DOT:
-        even = builder.add(index, index)
-        terms = [
-            (builder.add(even, I64(odd)), {c: widen(builder, w, bool(odd)) for c, w in weights.items()})
-            for odd in (0, 1)
-        ]
-    else:
-        terms = [(index, {c: builder.bitcast(w, FLOAT_LANES) for c, w in weights.items()})]
-    combine = _dot_pairs if paired and BFLOAT16_DOT else multiply_add
-    for at, right in terms:
-        for row, x_row in enumerate(x_rows):
-            left = repeat(builder, builder.load(builder.gep(x_row, [at])))
-            for column in COLUMNS:
-                total = sums[row, column]
-                builder.store(combine(builder, left, right[column], builder.load(total)), total)
+@dataclass
+class _Tile:
+    """Emits the loops for one row count."""
 
+    builder: Builder
+    x_rows: list[Value]
+    panel: Value
+    ahead: Value
+    ahead_step: Value
 
-class _BfloatType(ir.HalfType):  # type: ignore[misc]
-    """llvmlite has no name for this LLVM type."""
+    @property
+    def cells(self) -> list[tuple[int, int]]:
+        return list(product(range(len(self.x_rows)), COLUMNS))
 
-    def __str__(self) -> str:
-        return "bfloat"
+    def at(self, base: Value, *offsets: Value) -> Value:
+        for offset in offsets:
+            base = self.builder.gep(base, [offset])
+        return base
 
+    def _variables(self, values: Cells) -> Cells:
+        return {cell: cgutils.alloca_once_value(self.builder, value) for cell, value in values.items()}
 
-def _dot_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
-    pairs = [builder.bitcast(value, ir.VectorType(_BfloatType(), 2 * LANES)) for value in (a, b)]
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *pairs)
+    def add_floats(self, initial: Cells, targets: Cells, depth: Value, paired: bool) -> None:
+        builder, sums = self.builder, self._variables(initial)
+        with self._loop(depth) as word:
+            weights = self._weights(word, WORD_LANES if paired else FLOAT_LANES)
+            if paired and not BFLOAT16_DOT:
+                for odd in (False, True):
+                    widened = {c: widen(builder, pairs, odd) for c, pairs in weights.items()}
+                    at = builder.add(builder.add(word, word), I64(int(odd)))
+                    self._accumulate(sums, at, widened, multiply_add)
+            else:
+                self._accumulate(sums, word, weights, dot_pairs if paired else multiply_add)
+        for cell, total in sums.items():
+            write(builder, targets[cell], builder.load(total))
 
+    def add_bytes(self, initial: Cells, targets: Cells, depth: Value) -> None:
+        """Each group is summed exactly, in integers that fill the registers, and then scaled into memory."""
+        builder = self.builder
+        for cell, value in initial.items():
+            write(builder, targets[cell], value)
+        with self._loop(builder.udiv(depth, I64(WEIGHT_STEP))) as group:
+            inputs, first = builder.mul(group, I64(INPUT_STEP)), builder.mul(group, I64(WEIGHT_STEP))
+            scale_at = builder.add(inputs, I64(GROUP_WORDS))
+            start_at = builder.add(scale_at, I64(1))
+            exact = self._variables({(r, c): self._input(r, start_at, WORD_LANES) for r, c in self.cells})
+            with self._loop(I64(GROUP_WORDS)) as word:
+                weights = self._weights(builder.add(first, word), WORD_LANES)
+                self._accumulate(exact, builder.add(inputs, word), weights, dot_bytes)
+            scales = self._weights(builder.add(first, I64(GROUP_WORDS)), FLOAT_LANES)
+            for (row, column), target in targets.items():
+                part = builder.fmul(
+                    builder.sitofp(builder.load(exact[row, column]), FLOAT_LANES), scales[column]
+                )
+                scale = self._input(row, scale_at, FLOAT_LANES)
+                write(builder, target, multiply_add(builder, part, scale, read(builder, target)))
 
-def _forbid_unrolling(module: ir.Module, back_edge: Value) -> None:
-    """Unrolled, some row counts spill their sums and run at half speed."""
-    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, hint)  # LLVM knows a loop by a node that refers to itself
-    back_edge.set_metadata("llvm.loop", loop)
+    def _accumulate(
+        self, sums: Cells, at: Value, weights: dict[int, Value], combine: Callable[..., Value]
+    ) -> None:
+        """Add one word of depth to every sum."""
+        for (row, column), total in sums.items():
+            x = self._input(row, at, weights[column].type)
+            self.builder.store(combine(self.builder, x, weights[column], self.builder.load(total)), total)
 
+    def _input(self, row: int, at: Value, kind: Value) -> Value:
+        """One word of a row, in every lane."""
+        return repeat(self.builder, read(self.builder, self.at(self.x_rows[row], at), kind.element))
 
-def _prefetch(builder: Builder, pointer: Value) -> None:
-    for_reading, into_l2, data = I32(0), I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, data)
+    def _weights(self, word: Value, kind: Value) -> dict[int, Value]:
+        """One row of the panel. Reading it asks for a row's worth of what lies ahead."""
+        builder = self.builder
+        for_reading, into_l2, data = I32(0), I32(2), I32(1)
+        for line in range(0, PANEL, LINE):
+            ahead = self.at(self.ahead, builder.mul(word, self.ahead_step), I64(line))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, for_reading, into_l2, data)
+        return {
+            c: read(builder, self.at(self.panel, builder.mul(word, I64(PANEL)), I64(c)), kind)
+            for c in COLUMNS
+        }
+
+    @contextmanager
+    def _loop(self, count: Value) -> Iterator[Value]:
+        """Never unrolled: if it were, some row counts would spill their sums and run at half speed."""
+        with cgutils.for_range(self.builder, count) as loop:
+            yield loop.index
+            body = self.builder.block
+        module = self.builder.module
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        name = ir.MDValue(module, [], name=str(len(module.metadata)))
+        name.operands = (name, hint)  # LLVM knows a loop by a node that refers to itself
+        body.terminator.set_metadata("llvm.loop", name)

@@ -17,6 +17,7 @@ Vector: TypeAlias = Any
 FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
 WORD_LANES = ir.VectorType(I32, LANES)
 HALF_LANES = ir.VectorType(ir.IntType(16), LANES)
+BYTE_LANES = ir.VectorType(ir.IntType(8), LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -151,6 +152,26 @@ def store_paired(builder: Builder, pointer: Value, value: Value, odd: Value) -> 
     write(
         builder, pointer, builder.select(odd, builder.or_(even, builder.shl(halves, WORD_LANES(16))), halves)
     )
+
+
+@emitter(VECTOR, FLOATS, types.boolean)
+def load_paired(builder: Builder, pointer: Value, odd: Value) -> Value:
+    pairs = read(builder, pointer, WORD_LANES)
+    return builder.select(odd, widen(builder, pairs, True), widen(builder, pairs, False))
+
+
+@emitter(types.void, FLOATS, VECTOR)
+def store_low_bytes(builder: Builder, pointer: Value, value: Value) -> None:
+    """The lowest byte of each lane, side by side."""
+    write(builder, pointer, builder.trunc(builder.bitcast(value, WORD_LANES), BYTE_LANES))
+
+
+@emitter(VECTOR, VECTOR, VECTOR)
+def shift_in(builder: Builder, packed: Value, value: Value) -> Value:
+    """Each word of `packed` moved down a byte, with the lowest byte of `value`'s on top."""
+    low, high = builder.bitcast(packed, WORD_LANES), builder.bitcast(value, WORD_LANES)
+    joined = builder.or_(builder.lshr(low, WORD_LANES(8)), builder.shl(high, WORD_LANES(24)))
+    return builder.bitcast(joined, FLOAT_LANES)
 
 
 @emitter(VECTOR, VECTOR, VECTOR, VECTOR)

@@ -63,9 +63,7 @@ class CudaRunner:
             self.pool = torch.empty(shape, dtype=precision, device=where)
         with if_memory_runs_out(FOR_BUFFERS):
             self._host_tables = torch.zeros(layouts[-1].words, dtype=torch.int32, pin_memory=gpu)
-            self._host_picks = torch.zeros(
-                capacity.sequences * words_in(PICK), dtype=torch.int32, pin_memory=gpu
-            )
+            self._host_picks = torch.zeros(capacity.draws * words_in(PICK), dtype=torch.int32, pin_memory=gpu)
             tables, picks = (torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_picks))
             if gpu and not chip:
                 properties = torch.cuda.get_device_properties(where)
@@ -88,6 +86,9 @@ class CudaRunner:
             self._finished.record(torch.cuda.current_stream(self.pool.device))
             self._finished.synchronize()
         return tables.read(self._picks)
+
+    def drafter(self) -> None:
+        """A small model's step on a GPU is bound by launches, which a smaller copy would not save."""
 
     def logits(self) -> NDArray[np.float32]:
         return self._space.buffers["logits", True][: self._draw_count].cpu().numpy().copy()
