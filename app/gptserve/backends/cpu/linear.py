@@ -2,8 +2,8 @@
 
 from gptserve.backends.cpu.language import Pointer, Record, ceil_div, floats, kernel
 from gptserve.backends.cpu.records import Activation, Kind
-from gptserve.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from gptserve.backends.cpu.tile import multiply
+from gptserve.backends.cpu.target import LANES, PANEL
+from gptserve.backends.cpu.tile import multiply, tile_rows
 from gptserve.backends.cpu.vectors import Vector, exp, fma, load, maximum, store, store_at
 
 BAND_ROWS = 192  # rows in a task: their inputs stay in cache while the panels stream past
@@ -22,7 +22,7 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
 
     # A lone tile is bound by memory, and prefetches just ahead of itself. Several tiles
     # share the fetching of the next panel, so that memory and arithmetic stay busy together.
-    tiles = ceil_div(band_rows, TILE_ROWS)
+    tiles = ceil_div(band_rows, tile_rows(op.format))
     ahead_step = ceil_div(PANEL, tiles)
     for tile in range(tiles):
         row = first + band_rows * tile // tiles

@@ -10,6 +10,7 @@ _AVX512 = "+avx512f" in _HAS
 LANES = 16 if _AVX512 else 8  # floats in a vector; on ARM, a vector is two registers
 PANEL = 2 * LANES  # output columns in a weight panel, and tokens in a KV block
 TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters of the registers
+BYTE_TILE_ROWS = 6  # int8 keeps two sums for each output
 
 # With a bfloat16 dot product, the left side of a matmul is rounded to bfloat16 too.
 # Without one it stays float32, and the weights are widened as they are read.

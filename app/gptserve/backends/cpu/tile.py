@@ -27,7 +27,7 @@ from gptserve.backends.cpu.language import (
 )
 from gptserve.backends.cpu.quantizing import GROUP_WORDS, INPUT_STEP, WEIGHT_STEP
 from gptserve.backends.cpu.records import Format
-from gptserve.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, TILE_ROWS
+from gptserve.backends.cpu.target import BFLOAT16_DOT, BYTE_TILE_ROWS, LANES, PANEL, TILE_ROWS
 from gptserve.backends.cpu.vectors import FLOAT_LANES, WORD_LANES, multiply_add, read, repeat, widen, write
 
 LINE = 16  # words in a cache line
@@ -37,11 +37,16 @@ Cells = dict[tuple[int, int], Value]  # by row and column
 
 
 @kernel
+def tile_rows(form: int) -> int:
+    return BYTE_TILE_ROWS if form == Format.BYTES else TILE_ROWS
+
+
+@kernel
 def multiply(
     rows: int, depth: int, form: int, x: Pointer, x_stride: int, panel: Pointer,
     start: Pointer, start_stride: int, out: Pointer, out_stride: int, ahead: Pointer, ahead_step: int,
 ) -> None:  # fmt: skip
-    """out[rows, PANEL] = start + x @ panel, for at most TILE_ROWS rows.
+    """out[rows, PANEL] = start + x @ panel, for at most `tile_rows` rows.
 
     Meanwhile, `ahead_step` words from `ahead` are prefetched for each word of depth.
     """
@@ -57,7 +62,7 @@ def _tiles(
     builder.function.attributes.add("noinline")
     done = builder.append_basic_block("done")
     switch = builder.switch(builder.add(builder.mul(form, I64(TILE_ROWS)), rows), done)
-    for case, count in product(Format, range(1, TILE_ROWS + 1)):
+    for case, count in [(case, count + 1) for case in Format for count in range(tile_rows(case))]:
         block = builder.append_basic_block("tile")
         switch.add_case(I64(case * TILE_ROWS + count), block)
         builder.position_at_end(block)
@@ -66,12 +71,13 @@ def _tiles(
             for base, stride in ((x, x_stride), (start, start_stride), (out, out_stride))
         )
         tile = _Tile(builder, x_rows, panel, ahead, ahead_step)
-        initial = {(r, c): read(builder, tile.at(starts[r], I64(c))) for r, c in tile.cells}
-        targets = {(r, c): tile.at(outs[r], I64(c)) for r, c in tile.cells}
+        sums = tile.variables({(r, c): read(builder, tile.at(starts[r], I64(c))) for r, c in tile.cells})
         if case == Format.BYTES:
-            tile.add_bytes(initial, targets, depth)
+            tile.add_bytes(sums, depth)
         else:
-            tile.add_floats(initial, targets, depth, paired=case == Format.PAIRS)
+            tile.add_floats(sums, depth, paired=case == Format.PAIRS)
+        for (row, column), total in sums.items():
+            write(builder, tile.at(outs[row], I64(column)), builder.load(total))
         builder.branch(done)
     builder.position_at_end(done)
 
@@ -95,11 +101,11 @@ class _Tile:
             base = self.builder.gep(base, [offset])
         return base
 
-    def _variables(self, values: Cells) -> Cells:
+    def variables(self, values: Cells) -> Cells:
         return {cell: cgutils.alloca_once_value(self.builder, value) for cell, value in values.items()}
 
-    def add_floats(self, initial: Cells, targets: Cells, depth: Value, paired: bool) -> None:
-        builder, sums = self.builder, self._variables(initial)
+    def add_floats(self, sums: Cells, depth: Value, paired: bool) -> None:
+        builder = self.builder
         with self._loop(depth) as word:
             weights = self._weights(word, WORD_LANES if paired else FLOAT_LANES)
             if paired and not BFLOAT16_DOT:
@@ -109,29 +115,25 @@ class _Tile:
                     self._accumulate(sums, at, widened, multiply_add)
             else:
                 self._accumulate(sums, word, weights, dot_pairs if paired else multiply_add)
-        for cell, total in sums.items():
-            write(builder, targets[cell], builder.load(total))
 
-    def add_bytes(self, initial: Cells, targets: Cells, depth: Value) -> None:
-        """Each group is summed exactly, in integers that fill the registers, and then scaled into memory."""
+    def add_bytes(self, sums: Cells, depth: Value) -> None:
+        """Each group is summed exactly, in integers, and then scaled."""
         builder = self.builder
-        for cell, value in initial.items():
-            write(builder, targets[cell], value)
         with self._loop(builder.udiv(depth, I64(WEIGHT_STEP))) as group:
             inputs, first = builder.mul(group, I64(INPUT_STEP)), builder.mul(group, I64(WEIGHT_STEP))
             scale_at = builder.add(inputs, I64(GROUP_WORDS))
             start_at = builder.add(scale_at, I64(1))
-            exact = self._variables({(r, c): self._input(r, start_at, WORD_LANES) for r, c in self.cells})
+            exact = self.variables({(r, c): self._input(r, start_at, WORD_LANES) for r, c in self.cells})
             with self._loop(I64(GROUP_WORDS)) as word:
                 weights = self._weights(builder.add(first, word), WORD_LANES)
                 self._accumulate(exact, builder.add(inputs, word), weights, dot_bytes)
             scales = self._weights(builder.add(first, I64(GROUP_WORDS)), FLOAT_LANES)
-            for (row, column), target in targets.items():
+            for (row, column), total in sums.items():
                 part = builder.fmul(
                     builder.sitofp(builder.load(exact[row, column]), FLOAT_LANES), scales[column]
                 )
                 scale = self._input(row, scale_at, FLOAT_LANES)
-                write(builder, target, multiply_add(builder, part, scale, read(builder, target)))
+                builder.store(multiply_add(builder, part, scale, builder.load(total)), total)
 
     def _accumulate(
         self, sums: Cells, at: Value, weights: dict[int, Value], combine: Callable[..., Value]
