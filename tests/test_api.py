@@ -78,7 +78,7 @@ def test_a_stream_joins_to_the_plain_answer(client, method):
 
 
 def test_a_token_is_sent_before_the_next_exists():
-    with serving(MODEL) as client:
+    with serving(MODEL, speculation=False, limits={"run_rows": 0}) as client:
         seen, step = [], client.engine.runner.step
         steps = iter(range(3))
 

@@ -60,10 +60,10 @@ CASES = [
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    """A way to open an engine, and each job's answer when it runs alone, with no cache and no guesses."""
+    """A way to open an engine, and each job's answer alone, a token at a time and with no cache."""
     backend, name, dtype = request.param
     start = partial(open_engine, random_model(**MODELS[name]), backend, dtype=dtype)
-    with start(threads=1, speculation=False, prefix_cache=False) as engine:
+    with start(threads=1, speculation=False, prefix_cache=False, limits={"run_rows": 0}) as engine:
         return start, [answer(engine, prompt, **options) for prompt, options in JOBS]
 
 

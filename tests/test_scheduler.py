@@ -58,7 +58,7 @@ class Simulation:
             sequence.tokens_computed += count
             sequence.first_draw = max(sequence.first_draw, sequence.window_start + sequence.tokens_computed)
             if sequence.gap == 0:
-                sequence.append(0)
+                sequence.extend([0])
                 self.remaining[sequence] -= 1
                 if not self.remaining[sequence]:
                     self.leave(sequence)

@@ -63,6 +63,7 @@ def on_a_fake_clock(monkeypatch):
     """An engine whose steps take the time that the test says, with a count of each kind."""
     clock = SimpleNamespace(now=0.0, steps=0, drafts=0, draft_floor=0.3, wrong=False)
     monkeypatch.setattr(cpu_runner, "DRAFT_PARAMETERS", 0)
+    monkeypatch.setattr(cpu_runner, "RUN_WORK", 0)
     monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     with ExitStack() as stack:
         engine = stack.enter_context(open_engine(random_model(context=600, vocab_size=5000)))

@@ -12,8 +12,8 @@ __all__ = ["load"]
 def load(model: str | PathLike[str] | None = None, **settings: Any) -> "LanguageModel":
     """Load and warm a checkpoint, a Hugging Face folder or hub name, or by default the bundled model.
 
-    `settings` are `device`, `dtype`, `backend`, `threads`, `max_batch` and `kv_memory`; and for a
-    checkpoint that other code saved, the options of `gptserve import`, such as `source` and `chars`.
+    `settings` are the options of `gptserve serve` that say how a model is run, such as `dtype` and
+    `speculation`; and for a checkpoint that other code saved, those of `gptserve import`, such as `source`.
     """
     from gptserve.library import LanguageModel  # late, so that the command line starts fast
 

@@ -37,6 +37,7 @@ class Tokenizer:
         self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
         self._anchor = next((id_ for id_ in sorted(self.ids - self._special) if self._is_text(id_)), 0)
         self._pieces: dict[int, bytes] = {}
+        self._labels: dict[int, str] = {}
 
         probe = inner.encode(inner.decode([self._anchor]))
         self._prefix: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
@@ -85,9 +86,14 @@ class Tokenizer:
 
     def label(self, id_: int) -> str:
         """The token on its own, for display. Special tokens show their names."""
-        if id_ in self._special:
-            return str(self._inner.id_to_token(id_))
-        return self.piece(id_).decode(errors="backslashreplace")
+        if id_ not in self._labels:
+            special = id_ in self._special
+            self._labels[id_] = (
+                str(self._inner.id_to_token(id_))
+                if special
+                else self.piece(id_).decode(errors="backslashreplace")
+            )
+        return self._labels[id_]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The whole text, with special tokens by name."""

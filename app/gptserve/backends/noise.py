@@ -11,7 +11,12 @@ _DOUBLE_WORD = 2**64 - 1
 
 def noise_key(seed: int, index: int, choice: int = 0) -> int:
     """63 bits for the `index`th new token of one of a request's answers."""
-    return _splitmix(_splitmix(seed & _DOUBLE_WORD) + (choice << 32) + index) >> 1
+    return noise_keys(seed, range(index, index + 1), choice)[0]
+
+
+def noise_keys(seed: int, indices: range, choice: int) -> list[int]:
+    first = _splitmix(seed & _DOUBLE_WORD) + (choice << 32)
+    return [_splitmix(first + index) >> 1 for index in indices]
 
 
 def _splitmix(x: int) -> int:

@@ -41,6 +41,9 @@ class Chunk(NamedTuple):
     position: int  # of the first token
     blocks: Sequence[int]  # with room for these tokens too
     draws: Sequence[Draw]  # one for each of the last len(draws) tokens
+    # Noise keys for a run: further tokens, each fed the pick before it and drawn as the last draw is.
+    # All runs of a step stay inside the context, or else all its chunks are windows that slide equally far.
+    run: Sequence[int] = ()
 
 
 class Pick(NamedTuple):
@@ -55,7 +58,7 @@ def split(picks: list[Pick], chunks: Sequence[Chunk]) -> Iterator[list[Pick]]:
     """Each chunk's own picks."""
     end = 0
     for chunk in chunks:
-        start, end = end, end + len(chunk.draws)
+        start, end = end, end + len(chunk.draws) + len(chunk.run)
         yield picks[start:end]
 
 
@@ -68,6 +71,7 @@ class Capacity:
     sequences: int
     step_tokens: int
     cache_blocks: int = 0  # how far the pool's use may grow only to keep prefixes; 0 turns the cache off
+    run_rows: int = 0  # that the runs of one step may compute; 0 if the backend has no runs
 
     @property
     def draws(self) -> int:
@@ -116,7 +120,7 @@ class Runner(Protocol):
     read_back: Readable  # the serving weights as they are held, for any thread
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        """Compute and store the chunks' KV, and answer their draws in order."""
+        """Compute and store the chunks' KV, and answer their draws and runs in order."""
 
     def drafter(self) -> Step | None:
         """Make a cheaper, inexact `step` over the same KV pool, if the backend has one for this model."""

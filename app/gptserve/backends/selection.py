@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def create_runner(model: Model, settings: RunnerSettings) -> Runner:
     device = choose_device(settings.device)
     dtype = choose_dtype(model, device, settings)
-    threads = settings.threads or usable_cores(torch.get_num_threads())
+    threads = choose_threads(settings)
     if device == "cpu" and settings.backend == "auto":
         from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import
 
@@ -55,6 +55,10 @@ def checked_cuda_runner(
     gc.collect()
     torch.cuda.empty_cache()
     return ReferenceRunner(model, settings, device, dtype, threads)
+
+
+def choose_threads(settings: RunnerSettings) -> int:
+    return settings.threads or usable_cores(torch.get_num_threads())
 
 
 def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeName:

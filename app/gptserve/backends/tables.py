@@ -10,7 +10,7 @@ from gptserve.backends.runner import ADJUSTMENT, Capacity, Chunk, Pick
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import ModelConfig
 
-WORD = np.dtype(np.int32)
+WORD, KEY = np.dtype(np.int32), np.dtype(np.int64)
 COUNTS = np.dtype([("rows", WORD), ("chunks", WORD), ("spans", WORD), ("draws", WORD)])
 
 # Consecutive rows of one sequence, whose positions do not cross a multiple of `span_rows`.
@@ -37,6 +37,8 @@ DRAW = np.dtype(
         ("sharpness", np.float32),
         ("top_p", np.float32),
         ("min_p", np.float32),
+        ("pick", WORD),  # where its answer goes; those of its run follow
+        ("run", WORD),  # tokens still to come
     ]
 )
 PICK = np.dtype(
@@ -77,6 +79,7 @@ class Layout(NamedTuple):
             "row_blocks": rows,  # the `blocks` of each row's span
             "spans": spans * words_in(SPAN),
             "draws": draws * words_in(DRAW),
+            "keys": (draws + capacity.run_rows) * words_in(KEY),  # of the runs, by the pick before
             "lists": draws * listed,  # last, because little of it is ever used
         }
         sections, start = {}, 0
@@ -89,16 +92,12 @@ class Layout(NamedTuple):
 class StepTables:
     def __init__(self, layout: Layout, memory: NDArray[np.int32]) -> None:
         self.layout = layout
-        kinds = {"counts": COUNTS, "spans": SPAN, "draws": DRAW}
+        kinds = {"counts": COUNTS, "spans": SPAN, "draws": DRAW, "keys": KEY}
         self.views = {
             name: memory[where].view(kinds.get(name, WORD)) for name, where in layout.sections.items()
         }
-        self.row_count = 0
+        self.row_count = self.draw_count = 0
         self._scored: list[bool] = []
-
-    @property
-    def draw_count(self) -> int:
-        return len(self._scored)
 
     def fill(self, chunks: Sequence[Chunk]) -> int:
         """Returns how many words of the memory are in use. Raises if the step is over capacity."""
@@ -108,8 +107,9 @@ class StepTables:
         row_blocks: list[int] = []
         blocks: list[int] = []
         spans, draws = [], []
+        scored: list[bool] = []  # for each pick
         listed = sum(len(chunk.blocks) for chunk in chunks)  # adjustments and masks follow the blocks
-        for chunk_tokens, position, chunk_blocks, chunk_draws in chunks:
+        for chunk_tokens, position, chunk_blocks, chunk_draws, run in chunks:
             row, end = len(tokens), position + len(chunk_tokens)
             tokens += chunk_tokens
             positions += range(position, end)
@@ -129,23 +129,14 @@ class StepTables:
                 if allowed is not None:
                     allowed_at, listed = listed, listed + len(allowed)
                     views["lists"][allowed_at:listed] = allowed
+                lists, later = (changes_at, count, allowed_at), len(run) if row == len(tokens) - 1 else 0
                 draws.append(
-                    (
-                        key,
-                        row,
-                        top_k,
-                        logprobs,
-                        changes_at,
-                        count,
-                        allowed_at,
-                        forced,
-                        sharpness,
-                        top_p,
-                        min_p,
-                    )
+                    (key, row, top_k, logprobs, *lists, forced, sharpness, top_p, min_p, len(scored), later)
                 )
+                if later:
+                    views["keys"][len(scored) : len(scored) + later] = run
+                scored += [logprobs >= 0] * (1 + later)
 
-        self.row_count = len(tokens)
         views["counts"][0] = (len(tokens), len(chunks), len(spans), len(draws))
         views["tokens"][: len(tokens)] = tokens
         views["positions"][: len(tokens)] = positions
@@ -153,12 +144,12 @@ class StepTables:
         views["spans"][: len(spans)] = spans
         views["draws"][: len(draws)] = draws
         views["lists"][: len(blocks)] = blocks
-        self._scored = [draw.logprobs >= 0 for chunk in chunks for draw in chunk.draws]
+        self.row_count, self.draw_count, self._scored = len(tokens), len(draws), scored
         return int(self.layout.sections["lists"].start) + listed
 
     def read(self, picks: NDArray[np.void]) -> list[Pick]:
         """The answers to the draws that were last filled in, from a table of PICK."""
-        tokens = picks["token"][: self.draw_count].tolist()
+        tokens = picks["token"][: len(self._scored)].tolist()
         return [
             _scored(picks[row].item()) if self._scored[row] else Pick(token)
             for row, token in enumerate(tokens)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gptserve.cli import evaluate, export, generate, importer, serve, train
+from gptserve.cli import bench, evaluate, export, generate, importer, serve, train
 from gptserve_model.errors import GptserveError
 
 
@@ -23,6 +23,7 @@ def main() -> None:
     app.command("import")(importer.run)
     app.command("export")(export.run)
     app.command("eval")(evaluate.run)
+    app.command("bench")(bench.run)
 
     logging.basicConfig(format="%(message)s")
     for package in ("gptserve", "gptserve_model"):

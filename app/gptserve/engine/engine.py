@@ -13,6 +13,7 @@ from gptserve.engine.errors import QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
+from gptserve.engine.runs import add_runs
 from gptserve.engine.scheduler import Scheduler
 from gptserve.engine.speculation.speculator import Speculator
 from gptserve.engine.turns import Turns
@@ -168,13 +169,16 @@ class Engine:
 
     def _step(self) -> None:
         plan = self.scheduler.schedule()
+        requests = [request for request, _ in plan]
         chunks = [request.next_chunk(count) for request, count in plan]
-        if self.speculator and all(count == 1 and not request.gap for request, count in plan):
-            chunks, picks = self.speculator.step([request for request, _ in plan], chunks)
+        if with_runs := add_runs(self.scheduler, self.runner.capacity, requests, chunks):
+            chunks, picks = with_runs, self.runner.step(with_runs)
+        elif self.speculator and all(count == 1 and not request.gap for request, count in plan):
+            chunks, picks = self.speculator.step(requests, chunks)
         else:
             picks = self.runner.step(chunks)
-        for (request, count), chunk, own in zip(plan, chunks, split(picks, chunks), strict=True):
-            if output := request.accept(own, chunk.tokens[count:]):
+        for request, chunk, own in zip(requests, chunks, split(picks, chunks), strict=True):
+            if output := request.accept(chunk, own):
                 if type(output[-1]) is not Delta:
                     self._retire(request)  # first, so that whoever sees the end finds nothing left behind
                 request.mailbox.put(*output)

@@ -16,7 +16,7 @@ class Penalties:
     def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
         self._options = options
         self._counts: dict[int, int] = {}
-        self._active = bool(
+        self.active = bool(
             options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         )
         seen = set(prompt) if options.repetition_penalty != 1 else set()
@@ -29,7 +29,7 @@ class Penalties:
         self.adjustments: NDArray[np.void] | None = self._table if rows else None
 
     def copy(self) -> "Penalties":
-        if not self._active:  # then it never changes
+        if not self.active:  # then it never changes
             return self
         twin = copy.copy(self)
         twin._counts, twin._rows, twin._table = self._counts.copy(), self._rows.copy(), self._table.copy()
@@ -38,7 +38,7 @@ class Penalties:
 
     def count(self, token: int) -> None:
         """Take a newly generated token into account."""
-        if not self._active:
+        if not self.active:
             return
         options, row = self._options, self._rows.setdefault(token, len(self._rows))
         if row == len(self._table):

@@ -1,7 +1,5 @@
 """One generation in progress: what to ask of the backend, and what to do with each token."""
 
-from collections import abc
-
 from gptserve.backends.runner import NO_TOKEN, Chunk, Draw, Pick
 from gptserve.engine.constraint import Constraint
 from gptserve.engine.errors import UnavailableError
@@ -36,16 +34,16 @@ class Request(Sequence):
         self.prompt_logprobs: list[TokenLogprob] = []  # whole before the first delta is sent
         self._model, self._limit = model, limit
         self._text = TextStream(model.tokenizer, prompt, options.stop)
-        self._takes_guesses = True
+        self._looks_ahead = True
 
     @property
     def generated(self) -> int:
         return self.sampler.drawn
 
     @property
-    def room_for_guesses(self) -> int:
-        """None before the first token, which must not wait for them."""
-        return self._limit - self.generated - 1 if self.generated and self._takes_guesses else 0
+    def room_ahead(self) -> int:
+        """For guesses or a run. There is none before the first token, which must not wait for them."""
+        return self._limit - self.generated - 1 if self.generated and self._looks_ahead else 0
 
     def score_prompt(self) -> None:
         self.first_draw = 0
@@ -65,40 +63,35 @@ class Request(Sequence):
             draws.append(self.sampler.draw())
         return Chunk(self.tokens[start : start + count], position, self.blocks, draws)
 
-    def accept(self, picks: list[Pick], guesses: abc.Sequence[int]) -> list[Delta | GptserveError]:
-        """Take the picks of the last chunk, which these guesses were added to.
+    def accept(self, chunk: Chunk, picks: list[Pick]) -> list[Delta | GptserveError]:
+        """Take the picks for the last chunk, as it was run: guesses or a run may have been added to it.
 
         Returns the output. When the request ends, its last item is a Completion or an error.
         """
-        for pick in picks:
-            if pick.token == NO_TOKEN:
-                return self._overflowed(bool(guesses))
-        scored = len(picks) if self.gap else len(picks) - len(guesses) - 1
-        if scored:
+        tokens = [pick.token for pick in picks]
+        ahead = tokens[:-1] if chunk.run else chunk.tokens[self.tokens_computed - chunk.position :]
+        if NO_TOKEN in tokens:
+            return self._overflowed(chunk, bool(ahead))
+        if scored := len(picks) if self.gap else len(picks) - len(ahead) - 1:
             self.prompt_logprobs += map(self._describe, picks[:scored])
         if scored == len(picks):
             return []
-        output = [self._add(picks[scored]) if self._limit else self._nothing()]
-        for index, guess in enumerate(
-            guesses
-        ):  # a right guess is a token whose KV and pick are there already
-            if guess != self.tokens[-1] or type(output[-1]) is not Delta:
-                break
-            self.tokens_computed += 1
-            output.append(self._add(picks[index + 1]))
-        return output
+        # A right guess is a token whose KV and whose own pick are there already.
+        right = next((n for n, guess in enumerate(ahead) if guess != tokens[n]), len(ahead)) if ahead else 0
+        return self._add(picks[scored : scored + right + 1]) if self._limit else [self._nothing()]
 
     def empty_answer(self) -> Completion | None:
         """The whole answer, if there is nothing to compute."""
         return None if self._limit or self.prompt_logprobs else self._nothing()
 
-    def _overflowed(self, guessed: bool) -> list[Delta | GptserveError]:
-        if not guessed:
+    def _overflowed(self, chunk: Chunk, looked_ahead: bool) -> list[Delta | GptserveError]:
+        if not looked_ahead:
             return [
                 UnavailableError("the model's logits are not finite; a 16-bit --dtype may have overflowed")
             ]
-        self.tokens_computed -= 1  # a guess that overflows spoils the rows beside it, so try again without
-        self._takes_guesses = False
+        # The fault may lie past the answer's end, or in a wrong guess, which spoils the rows beside it.
+        self.tokens_computed = chunk.position
+        self._looks_ahead = False
         return []
 
     def _nothing(self) -> Completion:
@@ -106,18 +99,25 @@ class Request(Sequence):
         reason: FinishReason = "stop" if constraint and constraint.complete else "length"
         return self._finish(Delta("", [], None if self.sampler.logprobs < 0 else []), reason)
 
-    def _add(self, pick: Pick) -> Delta | GptserveError:
-        token, sampler = pick.token, self.sampler
-        self.append(token)
-        sampler.advance(token)
-        eos, constraint = token in sampler.eos_ids, sampler.constraint
-        text = "" if eos else self._text.push(token)
-        delta = Delta(text, [token], None if sampler.logprobs < 0 else [self._describe(pick)])
-        if eos or self._text.stopped or (constraint and constraint.complete):
-            return self._finish(delta, "stop")
-        if sampler.drawn == self._limit:
-            return self._finish(delta, "length")
-        return constraint.dead_end() if constraint and constraint.stuck else delta
+    def _add(self, picks: list[Pick]) -> list[Delta | GptserveError]:
+        """Add tokens, as far as the answer goes."""
+        sampler, stream, constraint = self.sampler, self._text, self.sampler.constraint
+        delta = Delta("", [], None if sampler.logprobs < 0 else [])
+        stops = False
+        for pick in picks:
+            token = pick.token
+            delta.token_ids.append(token)
+            sampler.advance(token)
+            if delta.logprobs is not None:
+                delta.logprobs.append(self._describe(pick))
+            if not (eos := token in sampler.eos_ids):
+                delta.text += stream.push(token)
+            if stops := eos or stream.stopped or bool(constraint and constraint.complete):
+                break
+        self.extend(delta.token_ids)
+        if stops or sampler.drawn == self._limit:
+            return [self._finish(delta, "stop" if stops else "length")]
+        return [constraint.dead_end()] if constraint and constraint.stuck else [delta]
 
     def _finish(self, last: Delta, reason: FinishReason) -> Completion:
         text = last.text + (self._text.flush() if self.generated else "")

@@ -6,14 +6,14 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # not frozen, which would make each take three times as long to create
 class Alternative:
     id: int
     token: str
     logprob: float | None  # None only for the first token of a scored prompt
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenLogprob(Alternative):
     top: list[Alternative]
 

@@ -2,7 +2,7 @@
 
 import copy
 
-from gptserve.backends.noise import noise_key
+from gptserve.backends.noise import noise_keys
 from gptserve.backends.runner import Draw
 from gptserve.engine.constraint import Constraint
 from gptserve.engine.options import GenerationOptions, random_seed
@@ -27,17 +27,24 @@ class Sampler:
         self.constraint = constraint
         self.drawn = 0
         self._choice, self._penalties = choice, Penalties(options, prompt)
+        self.steered = bool(constraint or self._penalties.active)  # each token changes how the next is drawn
         sharpness = min(max(1 / options.temperature, 1 / SHARPEST), SHARPEST) if options.temperature else 0.0
         top_k = options.top_k if options.top_k < model.config.vocab_size else 0
         self._filters = (sharpness, top_k, options.top_p, options.min_p)
 
     def draw(self) -> Draw:
-        key = noise_key(self.seed, self.drawn, self._choice)
+        (key,) = noise_keys(self.seed, range(self.drawn, self.drawn + 1), self._choice)
         allowed = self.constraint.allowed if self.constraint else None
         return Draw(*self._filters, key, self.logprobs, self._penalties.adjustments, allowed)
 
+    def run(self, length: int) -> list[int]:
+        """The noise keys of this many tokens after the next. Unless `steered`, their draws are alike."""
+        return noise_keys(self.seed, range(self.drawn + 1, self.drawn + 1 + length), self._choice)
+
     def advance(self, token: int) -> None:
         self.drawn += 1
+        if not self.steered:
+            return
         self._penalties.count(token)
         if self.constraint and token not in self.eos_ids:
             self.constraint.advance(token)

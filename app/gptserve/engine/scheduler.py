@@ -39,12 +39,13 @@ class Sequence:
     def gap(self) -> int:
         return len(self.tokens) - self.window_start - self.tokens_computed
 
-    def append(self, token: int) -> None:
-        self.first_draw = len(self.tokens)
-        self.tokens.append(token)
-        if len(self.tokens) > self.context:  # every position shifts, so no KV can be kept
-            self.window_start += 1
-            self.tokens_computed = 0
+    def extend(self, tokens: list[int]) -> None:
+        """Add new tokens. The step has computed all but the last of them."""
+        self.tokens += tokens
+        self.first_draw = len(self.tokens) - 1
+        self.window_start = max(0, len(self.tokens) - self.context)
+        # Once it slides, every position shifts, so no KV can be kept.
+        self.tokens_computed = 0 if self.window_start else self.first_draw
 
 
 S = TypeVar("S", bound=Sequence)

@@ -1,7 +1,7 @@
 """Turns tokens into text that is safe to send: whole characters, and no part of a stop string."""
 
 import codecs
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from gptserve_model.tokenizer import Tokenizer
@@ -11,7 +11,12 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = sorted(stops)
+        self._stops: list[str] = []
+        for stop in sorted(stops):
+            if not (
+                self._stops and stop.startswith(self._stops[-1])
+            ):  # or the shorter one always comes first
+                self._stops.append(stop)
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._at_start = True
@@ -38,14 +43,15 @@ class TextStream:
         return text + self._held
 
     def _release(self, new: str) -> str:
-        text = self._held + new
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
+        text, stops = self._held + new, self._stops
+        safe = len(text)
+        for at in range(len(text)):
+            # A stop that the rest begins with sorts just before it, and one that it could become just after.
+            index = bisect_right(stops, rest := text[at:])
+            if index and rest.startswith(stops[index - 1]):
+                self.stopped, self._held = True, ""
+                return text[:at]
+            if at < safe and index < len(stops) and stops[index].startswith(rest):
+                safe = at
         self._held = text[safe:]
         return text[:safe]
-
-    def _begins_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gptserve.backends.cpu.language import record_reader
 from gptserve.backends.runner import ADJUSTMENT
-from gptserve.backends.tables import COUNTS, DRAW, PICK, SPAN
+from gptserve.backends.tables import COUNTS, DRAW, KEY, PICK, SPAN
 
 
 class Kind(IntEnum):
@@ -58,9 +58,9 @@ OP = _record(
 
 STATE = _record(
     "threads"  # that work on this step
-    " counts tokens positions spans draws lists picks"  # the step's tables
+    " counts tokens positions row_blocks spans draws keys lists picks"  # the step's tables
     " ops op_count counters scratch scratch_stride zeros"
-    " heads kv_heads head_size activation rotary"
+    " context heads kv_heads head_size activation rotary"
     " pool block_stride"  # the pool is [block, layer, KV head], each a key panel and value panels
     " kv_format key_depth value_depth value_panels head_stride"
     " head_room score_stride",  # words for one head, and for one row of scores, in scratch
@@ -74,6 +74,7 @@ counts_at = record_reader(COUNTS)
 op_at = record_reader(OP)
 span_at = record_reader(SPAN)
 draw_at = record_reader(DRAW)
+key_at = record_reader(np.dtype([("key", KEY)]))
 pick_at = record_reader(PICK)
 state_at = record_reader(STATE)
 adjustment_at = record_reader(ADJUSTMENT)

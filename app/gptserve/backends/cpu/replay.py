@@ -1,7 +1,8 @@
 """Replays the table of operations on several threads, without the GIL.
 
-Thread 0 publishes each operation as a range of tasks for each thread. A thread that finishes
-its own range takes from the others', so a helper that is late or asleep delays nothing.
+An operation is published as a range of tasks for each thread. A thread that finishes its own range
+takes from the others', and whoever finishes the last task publishes the next operation. So a thread
+that is late, asleep or lending its core to the event loop delays nothing.
 """
 
 from numba import types
@@ -25,11 +26,12 @@ from gptserve.backends.cpu.linear import BAND_ROWS, run_linear
 from gptserve.backends.cpu.quantizing import quantize_panel
 from gptserve.backends.cpu.records import Kind, counts_at, op_at, span_at, state_at
 from gptserve.backends.cpu.rowwise import run_row
+from gptserve.backends.cpu.runs import continue_runs
 from gptserve.backends.cpu.sampler import run_sampler
 
 # Counters, in words. Each pair of cache lines has one writer at a time, or nearly.
 SLOT = 32
-PUBLISHED, CURRENT, STEPPING, DONE, RANGES = 0, 1, 2, SLOT, 2 * SLOT
+PUBLISHED, STEPPING, CURRENT, UNFINISHED, RANGES = 0, 1, 2, SLOT, 2 * SLOT
 LEFT, END = 0, 1  # within a thread's range
 
 ROWS_IN_A_TASK = 8
@@ -44,58 +46,76 @@ def yield_core(builder: Builder) -> None:
 
 
 def replay(address: int, thread: int) -> None:
-    """Thread 0 runs one step. Any other helps, and returns when no step has come for a while."""
+    """Thread 0 starts a step and sees it end. Any other helps, and returns when none has come for a while."""
     state = state_at(address, 0)
-    counters = ints(state.counters)
-    index, seen, tasks = 0, -1, 0
+    counters, seen, alone = ints(state.counters), -1, False
     if thread == 0:
         atomic_store(counters + STEPPING, 1)
-    while index < state.op_count:
-        if thread == 0:
-            tasks = _task_count(state, op_at(state.ops, index))
-            threads = min(state.threads, tasks)
-            _publish(state, index, tasks, threads)
-            index += 1
-        else:
-            spins = 0
-            while atomic_load(counters + PUBLISHED) == seen:
-                spins += 1
-                if spins > SPINS_BEFORE_YIELD:
-                    yield_core()
-                if spins > SPINS_BEFORE_YIELD + YIELDS_BEFORE_SLEEP and not atomic_load(counters + STEPPING):
-                    return
-            seen, threads = atomic_load(counters + PUBLISHED), state.threads
+        alone = _publish(state, 0, thread)
+    lends = thread == 0 and state.threads > 1
+    while True:
+        if not alone:
+            if lends:  # the last step's output has woken the event loop, which may be waiting for this core
+                yield_core()
+                lends = False
+            seen = _wait(state, thread, seen)
+            if seen < 0:
+                return
 
-        # A claim that succeeds holds thread 0 at the current operation until it is counted as done.
-        finished = 0
-        for turn in range(threads):
-            own = counters + (RANGES + (thread + turn) % threads * SLOT)
+        # A claim that succeeds holds everyone at the current operation until it is counted as finished.
+        finished, threads = 0, state.threads
+        for turn in range(1 if alone else threads):
+            own = counters + (RANGES + (thread if alone else (thread + turn) % threads) * SLOT)
             while atomic_load(own + LEFT) > 0:
                 left = atomic_add(own + LEFT, -1)
                 if left > 0:
                     _run_task(state, op_at(state.ops, counters[CURRENT]), own[END] - left, thread)
                     finished += 1
-        if finished:
-            atomic_add(counters + DONE, finished)
-
-        spins = 0
-        while thread == 0 and atomic_load(counters + DONE) < tasks:
-            spins += 1
-            if spins > SPINS_BEFORE_YIELD:
-                yield_core()
-    atomic_store(counters + STEPPING, 0)
+        alone = False
+        if finished and atomic_add(counters + UNFINISHED, -finished) == finished:
+            alone = _publish(state, counters[CURRENT] + 1, thread)
 
 
 @kernel
-def _publish(state: Record, index: int, tasks: int, threads: int) -> None:
-    counters = ints(state.counters)
-    counters[CURRENT], counters[DONE] = index, 0
-    for thread in range(threads):
-        own, end = counters + (RANGES + thread * SLOT), tasks * (thread + 1) // threads
+def _wait(state: Record, thread: int, seen: int) -> int:
+    """Returns a count of publications other than `seen`, or -1 when the thread should return."""
+    counters, spins = ints(state.counters), 0
+    while True:
+        published, stepping = atomic_load(counters + PUBLISHED) & 0x7FFFFFFF, atomic_load(counters + STEPPING)
+        patience = SPINS_BEFORE_YIELD + YIELDS_BEFORE_SLEEP if thread else 0
+        if thread >= state.threads or (spins >= patience and not stepping):
+            return -1
+        if published != seen:
+            return int(published)
+        spins += 1
+        if spins > SPINS_BEFORE_YIELD:
+            yield_core()
+
+
+@kernel
+def _publish(state: Record, index: int, thread: int) -> bool:
+    """Open the next operation that has tasks. Returns whether it is for this thread alone."""
+    counters, tasks = ints(state.counters), 0
+    while not tasks:
+        if index == state.op_count:
+            if op_at(state.ops, index - 1).kind != Kind.SAMPLE or not continue_runs(state):
+                atomic_store(counters + STEPPING, 0)
+                return False
+            index = 0
+        counters[CURRENT], tasks = index, _task_count(state, op_at(state.ops, index))
+        index += 1
+    counters[UNFINISHED] = tasks
+    threads = min(state.threads, tasks)
+    for share in range(threads):
+        own, end = (
+            counters + (RANGES + (share if threads > 1 else thread) * SLOT),
+            tasks * (share + 1) // threads,
+        )
         own[END] = end
-        atomic_store(own + LEFT, end - tasks * thread // threads)
+        atomic_store(own + LEFT, end - tasks * share // threads)
     if threads > 1:
         atomic_add(counters + PUBLISHED, 1)
+    return bool(threads == 1)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """The CPU runner: packs the weights and records the forward pass once, so that a step is one call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,8 @@ from gptserve_model.model import Model
 # In multiply-adds for one thread. A step of prefill takes under a tenth of a second, so that streams flow.
 STEP_WORK = 8 * 10**9
 MAX_STEP_TOKENS = 2048
+RUN_WORK = 15 * 10**7  # two or three milliseconds, which is how long a token may wait for the rest of its run
+MAX_RUN_ROWS = 512
 DRAFT_PARAMETERS = 8 * 10**6  # a smaller model stays in cache, where reading fewer bytes gains little
 
 
@@ -31,7 +34,8 @@ class CpuRunner:
         config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16
         block_bytes = 4 * BlockShape.of(config, paired).block_stride
         step_tokens = min(MAX_STEP_TOKENS, STEP_WORK * threads // self._parameters)
-        self.capacity = Capacity.plan(config, settings, PANEL, block_bytes, step_tokens, lazy_pool=True)
+        capacity = Capacity.plan(config, settings, PANEL, block_bytes, step_tokens, lazy_pool=True)
+        self.capacity = replace(capacity, run_rows=min(MAX_RUN_ROWS, RUN_WORK * threads // self._parameters))
 
         torch.set_num_threads(threads)  # for packing; steps do not use torch
         stored = model.serving_weights()

@@ -35,7 +35,8 @@ def scratch_words(size: int) -> int:
 
 @kernel
 def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
-    draw, pick = draw_at(state.draws, row), pick_at(state.picks, row)
+    draw = draw_at(state.draws, row)
+    pick = pick_at(state.picks, draw.pick)
     size = ceil_div(op.size, LANES) * LANES
     values = scratch + (size + LANES)
     ids, spare = words(values + (size + LANES)), values + 2 * (size + LANES)

@@ -62,7 +62,7 @@ def _tiles(
     builder.function.attributes.add("noinline")
     done = builder.append_basic_block("done")
     switch = builder.switch(builder.add(builder.mul(form, I64(TILE_ROWS)), rows), done)
-    for case, count in [(case, count + 1) for case in Format for count in range(tile_rows(case))]:
+    for case, count in [(one, last + 1) for one in Format for last in range(tile_rows(one))]:
         block = builder.append_basic_block("tile")
         switch.add_case(I64(case * TILE_ROWS + count), block)
         builder.position_at_end(block)

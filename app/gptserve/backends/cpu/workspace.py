@@ -55,7 +55,7 @@ class Workspace:
 
         layout = Layout.plan(config, capacity, capacity.step_tokens, span_rows=PANEL)
         self.tables = StepTables(layout, arena.zeros(layout.words, np.int32))
-        self._picks = arena.zeros(capacity.draws, PICK)
+        self._picks = arena.zeros(capacity.draws + capacity.run_rows, PICK)
         head_room, score_stride = (block.value_panels + 1) * PANEL, round_up(config.context, 32) + 16
         scratch = max(
             attention.scratch_words(head_room, score_stride),
@@ -64,13 +64,14 @@ class Workspace:
         )
         scratch = round_up(scratch, SLOT)
         fixed = {
-            **{name: address(view) for name, view in self.tables.views.items() if name != "row_blocks"},
+            **{name: address(view) for name, view in self.tables.views.items()},
             **block._asdict(),
             "picks": address(self._picks),
             "counters": address(arena.zeros(RANGES + threads * SLOT, np.int32)),
             "scratch": address(arena.zeros(threads * scratch)),
             "scratch_stride": scratch,
             "zeros": address(arena.zeros(config.head_size + PANEL)),
+            "context": config.context,
             "heads": config.heads,
             "kv_heads": config.kv_heads,
             "head_size": config.head_size,
@@ -106,7 +107,7 @@ class Workspace:
 
     def step(self, program: Program, chunks: Sequence[Chunk]) -> list[Pick]:
         self.tables.fill(chunks)
-        self.run(program.ops, self.tables.row_count * self._token_work // HELPER_WORK)
+        self.run(program.ops, (self.tables.row_count + len(chunks[0].run)) * self._token_work // HELPER_WORK)
         return self.tables.read(self._picks)
 
     def run(self, ops: NDArray[np.void], helpers: int) -> None:

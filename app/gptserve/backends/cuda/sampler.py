@@ -20,7 +20,7 @@ LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 NO_TOKEN = tl.constexpr(runner.NO_TOKEN)
 
 DRAW_WORDS, PICK_WORDS, CHANGE_WORDS = (tl.constexpr(words_in(table)) for table in (DRAW, PICK, ADJUSTMENT))
-NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, ALLOWED, FORCED, SHARPNESS, TOP_P, MIN_P = (
+NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, ALLOWED, FORCED, SHARPNESS, TOP_P, MIN_P, *_ = (
     word_of(DRAW, field) for field in DRAW.names or ()
 )
 TOKEN, LOGPROB, TOP_COUNT, TOP_TOKENS, TOP_LOGPROBS = (word_of(PICK, field) for field in PICK.names or ())

@@ -28,7 +28,7 @@ class Lookahead:
 
     def chunk(self, first: int = 0) -> Chunk:
         """The last known token and then the guesses, from the `first` of these on."""
-        tokens, position, blocks, _ = self._chunk
+        tokens, position, blocks, *_ = self._chunk
         return Chunk([*tokens, *self.guesses][first:], position + first, blocks, self._draws[first:])
 
     def repeat(self) -> tuple[int, int]:

@@ -57,7 +57,7 @@ class Speculator:
         known, history = self._histories.get(request, (0, ""))
         history = (history + spelled(request.tokens[known:]))[-SEARCHED:]
         self._histories[request] = len(request.tokens), history
-        room = self._scheduler.lend(request, min(room, request.room_for_guesses))
+        room = self._scheduler.lend(request, min(room, request.room_ahead))
         return Lookahead(request, chunk, history, room)
 
     def _add_repeats(self, lookahead: Lookahead, price: float, chance: float = 1.0) -> None:

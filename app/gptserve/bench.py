@@ -1,0 +1,103 @@
+"""Times an engine under the standard load, and sets that against what its machine can do."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from gptserve.backends.ceilings import Ceilings
+from gptserve.engine.engine import Engine
+from gptserve.engine.options import GenerationOptions
+from gptserve.engine.request import Request
+from gptserve.engine.results import Completion
+from gptserve_model.weights import weight_shapes
+
+PROMPT_TOKENS, NEW_TOKENS = 60, 128
+VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+
+
+@dataclass(frozen=True)
+class Row:
+    clients: int
+    tokens_per_second: float
+    first_token_ms: float
+    per_token_ms: float  # within one stream
+    # Of each limit, what plain decoding would need for this speed.
+    memory_share: float
+    arithmetic_share: float
+
+
+class Bench:
+    def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
+        self._engine, self._ceilings = engine, ceilings
+        room = min(engine.model.config.context, engine.runner.capacity.tokens)
+        self.prompt_tokens = max(1, min(PROMPT_TOKENS, room // 3))
+        self.new_tokens = max(1, min(NEW_TOKENS, room - self.prompt_tokens))
+        self._started = 0
+        self._text: list[int] = []  # of the model's own writing, which needs no tokenizer
+        while len(self._text) < 4 * self.prompt_tokens:
+            request = self._prepare([self._started % engine.model.config.vocab_size], temperature=1)
+            engine.submit(request)
+            self._text += next(engine.follow(request, streaming=False)).token_ids
+
+    def run(self, clients: int, seconds: float) -> Row:
+        """Each client sends one request after another, until `seconds` have passed."""
+        events: SimpleQueue[tuple[Request, float]] = SimpleQueue()
+        times: dict[Request, list[float]] = {}  # when it was sent, and when each part came
+        began = ended = time.perf_counter()
+        for _ in range(clients):
+            self._send(events, times)
+        waits, paces = [], []
+        while times:
+            request, ended = events.get()
+            if request not in times:
+                continue
+            times[request].append(ended)
+            if isinstance(request.mailbox.take(), Completion):
+                sent, first, *_ = times.pop(request)
+                waits.append(first - sent)
+                paces.append((time.perf_counter() - first) / max(1, self.new_tokens - 1))
+                if ended - began < seconds:
+                    self._send(events, times)
+        rate = len(waits) * self.new_tokens / (time.perf_counter() - began)
+        read, operations = self._needs_of_a_token(min(clients, self._engine.runner.capacity.sequences))
+        shares = (
+            rate * read / self._ceilings.bytes_per_second,
+            rate * operations / self._ceilings.operations_per_second,
+        )
+        return Row(clients, rate, 1000 * statistics.median(waits), 1000 * statistics.median(paces), *shares)
+
+    def _send(self, events: "SimpleQueue[tuple[Request, float]]", times: dict[Request, list[float]]) -> None:
+        """No two prompts begin alike, so that the prefix cache does not help."""
+        size, at = self._engine.model.config.vocab_size, self._started % (3 * self.prompt_tokens)
+        prompt = [self._started % size, self._started // size % size, *self._text[at:]][: self.prompt_tokens]
+        sent = time.perf_counter()
+        request = self._prepare(prompt, temperature=0.8)
+        request.mailbox.listen(
+            lambda urgent: events.put((request, time.perf_counter())) if urgent else None, True
+        )
+        times[request] = [sent]
+        self._engine.submit(request)
+
+    def _prepare(self, prompt: list[int], temperature: float) -> Request:
+        self._started += 1
+        options = GenerationOptions(
+            max_new_tokens=self.new_tokens,
+            temperature=temperature,
+            top_k=40,
+            ignore_eos=True,
+            seed=self._started,
+            on_context_full="slide",
+        )
+        return self._engine.prepare(prompt, options)
+
+    def _needs_of_a_token(self, batch: int) -> tuple[float, float]:
+        """Bytes read and operations done for each new token, with its share of the prompt's."""
+        config, value = self._engine.model.config, VALUE_BYTES[self._engine.runner.dtype]
+        shapes = weight_shapes(config)
+        layers = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("layers."))
+        head, rows = config.vocab_size * config.width, 1 + self.prompt_tokens / self.new_tokens
+        cached = 2 * config.layers * config.head_size * (self.prompt_tokens + self.new_tokens / 2)
+        read = (layers + head) * value / batch + cached * config.kv_heads * max(2, value)
+        return read, 2 * (layers * rows + head + cached * config.heads)
