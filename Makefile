@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU_TESTS := -m 'gpu and not network' --numprocesses auto --maxprocesses 8
 
-.PHONY: serve test test-slow test-gpu gpu-check lint lock
+.PHONY: serve test test-slow test-gpu gpu-check soak lint lock
 
 serve: .venv/.runtime
 	$(BIN)/gptserve serve $(ARGS)
@@ -11,9 +11,9 @@ serve: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-# Real hub models, installing the built package, lm-evaluation-harness, and the playground in Chromium.
+# Real hub models, installing the built package, lm-evaluation-harness, Chromium, nginx, Ray and schemathesis.
 test-slow: .venv/.harness
-	$(BIN)/pytest -m 'network or browser' $(ARGS)
+	$(BIN)/pytest -m 'network or browser or slow' $(ARGS)
 
 # The GPU backend. With no GPU, its real kernels run under Triton's interpreter.
 test-gpu: .venv/.dev
@@ -28,6 +28,10 @@ gpu-check:
 	$(RUN) -m pytest $(GPU_TESTS) -k 'not compiles' \
 		tests/test_conformance.py tests/test_determinism.py tests/test_sampling.py tests/test_cuda.py
 	$(RUN) benchmarks/gpu.py $(ARGS)
+
+# 20,000 mixed requests on loopback, with every answer checked. It takes a few minutes.
+soak: .venv/.dev
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -55,5 +59,5 @@ $(BIN)/pip:
 	touch $@ .venv/.runtime
 
 .venv/.harness: .venv/.dev
-	$(BIN)/pip install --constraint constraints.txt --editable '.[harness]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[harness,ray]'
 	touch $@

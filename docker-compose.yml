@@ -11,7 +11,17 @@ services:
       - GPTSERVE_MAX_BATCH
       - GPTSERVE_MAX_QUEUE
       - GPTSERVE_KV_MEMORY
+      - GPTSERVE_SPECULATION
+      - GPTSERVE_PREFIX_CACHE
+      - GPTSERVE_PREFIX_CACHE_MEMORY
+      - GPTSERVE_API_KEY
+      - GPTSERVE_CORS_ORIGIN
+      - GPTSERVE_ALLOWED_HOST=${GPTSERVE_ALLOWED_HOST:-gptserve} # with no key, the names besides localhost
+      - GPTSERVE_LOG_FORMAT
       - HF_TOKEN
+    read_only: true
+    tmpfs:
+      - /tmp
     volumes:
       - ./checkpoints:/data/checkpoints:ro
       - kernels:/cache/gptserve

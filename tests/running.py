@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from gptserve.api.server import Server, bind
+from gptserve.api.settings import ServerSettings
 from gptserve.backends.runner import Chunk, Draw
 from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
@@ -87,27 +88,27 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def serving(model, **settings):
+def serving(model, server=None, **settings):
     """An HTTP client of a real server. Its `engine` attribute is the server's."""
     with open_engine(model, **settings) as engine:
         catalog = Catalog()
         catalog.put(model.name, engine)
-        with serving_catalog(catalog) as client:
+        with serving_catalog(catalog, **server or {}) as client:
             client.engine = engine
             yield client
 
 
 @contextmanager
-def serving_catalog(catalog):
+def serving_catalog(catalog, **settings):
     with bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(catalog, drain_seconds=0)
+        server = Server(catalog, ServerSettings(drain_seconds=0, **settings))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             wait_until(lambda: server.started)
             with httpx.Client(base_url=url, timeout=30, trust_env=False) as client:
-                client.catalog = catalog
+                client.catalog, client.server = catalog, server
                 yield client
         finally:
             server.should_exit = True
@@ -121,7 +122,7 @@ def server_process(*arguments, command=GPTSERVE, **popen):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             log = ""
-            while not (ready := re.search(r"Ready at (\S+)", log)):
+            while not (ready := re.search(r"Ready at ([\w:/.]+)", log)):
                 line = process.stderr.readline()
                 assert line, log
                 log += line

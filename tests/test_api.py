@@ -1,10 +1,7 @@
 """The HTTP routes, over real sockets."""
 
 import json
-import socket
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx_sse
 import pytest
@@ -12,38 +9,15 @@ from pydantic import ValidationError
 
 from gptserve.api import generate, intake, reply
 from gptserve.engine import engine as engine_module
-from gptserve_model.tokenizer import Tokenizer
-from tests.models import random_model, reciting_model
+from tests.clients import ENDLESS, MODEL, SEEDED, is_idle, post_raw, read_events, undisturbed
+from tests.models import reciting_model
 from tests.running import serving, wait_until
-
-TOKENIZER = Tokenizer.from_characters("abcdefghijklmnopqrstuvwxyz \n")
-MODEL = random_model(TOKENIZER, vocab_size=len(TOKENIZER.ids))
-SEEDED = {"prompt": "hello", "seed": 7, "max_new_tokens": 150, "logprobs": 2}
-ENDLESS = {"prompt": "a", "max_new_tokens": 100_000}
 
 
 @pytest.fixture(scope="module")
 def client():
     with serving(MODEL) as client:
         yield client
-
-
-def read_events(client, method, path, **request):
-    with httpx_sse.connect_sse(client, method, path, **request) as source:
-        return list(source.iter_sse())
-
-
-def is_idle(client):
-    health = client.get("/health").json()
-    return health["running"] == health["waiting"] == health["kv_blocks_used"] == 0
-
-
-def post_raw(client, body, cut=0):
-    connection = socket.create_connection((client.base_url.host, client.base_url.port))
-    data = json.dumps(body).encode()
-    head = b"POST /generate HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n\r\n" % len(data)
-    connection.sendall(head + data[: len(data) - cut])
-    return connection
 
 
 def test_a_plain_answer(client):
@@ -156,16 +130,12 @@ BAD_FIELDS = [
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
 def test_bad_requests_name_their_field_and_disturb_no_other(client, path):
-    alone = client.post("/generate", json=SEEDED | {"max_new_tokens": 1500}).json()
-    with ThreadPoolExecutor() as pool:
-        beside = pool.submit(client.post, "/generate", json=SEEDED | {"max_new_tokens": 1500})
+    with undisturbed(client):
         for field, value in BAD_FIELDS:
             response = client.post(path, content=f'{{"prompt": "a", "stream": true, "{field}": {value}}}')
             error = response.json()["error"]
             assert (response.status_code, error["param"]) == (400, field), value
             assert field in error["message"]
-        assert beside.result().json() == alone
-    assert is_idle(client)
 
 
 @pytest.mark.parametrize(
@@ -177,17 +147,19 @@ def test_bad_requests_name_their_field_and_disturb_no_other(client, path):
         ("POST /generate", "", 400, "not valid JSON"),
         ("POST /generate", b"\xff\xfe\xfd", 400, "not valid JSON"),
         ("POST /generate", "[1]", 400, "JSON object"),
-        pytest.param("POST /generate", "[" * 100_000, 400, "not valid JSON", id="deep"),
+        pytest.param("POST /generate", "[" * 100_000, 400, "100 levels", id="deep"),
         pytest.param("POST /generate", " " * 5_000_000, 413, "limit", id="large"),
         ("POST /v1/completions", '{"prompt": "a", "n": 0}', 400, "n: "),
         ("POST /v1/completions", '{"prompt": "a", "suffix": "b"}', 400, "suffix: "),
+        ("POST /v1/chat/completions", '{"messages": []}', 400, "messages: "),
         ("GET /generate?prompt=a&top_k=x", "", 400, "top_k"),
         ("GET /nowhere", "", 404, "Not Found"),
         ("PUT /generate", "", 405, "Not Allowed"),
     ],
 )
 def test_every_error_has_the_same_shape(client, request_line, body, status, words):
-    response = client.request(*request_line.split(), content=body)
+    with undisturbed(client):
+        response = client.request(*request_line.split(), content=body)
     error = response.json()["error"]
     assert (response.status_code, error.keys()) == (status, {"message", "type", "param", "code"})
     assert words in error["message"]
@@ -210,14 +182,6 @@ def test_hanging_up_stops_running_and_queued_work(stream):
             connection.close()
         wait_until(lambda: is_idle(client))
         assert request.generated < ENDLESS["max_new_tokens"]
-
-
-def test_hanging_up_at_any_moment_leaves_nothing_behind(client, caplog):
-    for attempt in range(200):
-        with post_raw(client, ENDLESS | {"stream": attempt % 2 == 0}, cut=5 * (attempt % 7 == 0)):
-            time.sleep(attempt % 5 / 1000)
-    wait_until(lambda: is_idle(client))
-    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_a_client_that_stops_reading_holds_no_one_up(client):

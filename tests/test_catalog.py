@@ -123,3 +123,14 @@ def test_engines_get_equal_time_whatever_their_steps_cost():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, spent))
     assert abs(spent[0.001] - spent[0.05]) < 0.15
+
+
+def test_a_reloaded_model_does_not_use_the_old_ones_prefixes(client, tmp_path):
+    def cached():
+        answer = client.post("/generate", json={"prompt": "a" * 40, "max_tokens": 1}).json()
+        return answer["text"], answer["usage"]["cached_tokens"]
+
+    assert [cached(), cached()] == [("a", 0), ("a", 32)]
+    save(tmp_path, "first", "z")
+    wait_until(lambda: said(client) == "zzz")
+    assert cached() == ("z", 0)

@@ -120,3 +120,34 @@ def test_an_event_source_gets_one_answer_and_then_stops(page):
     })""")
     assert received[-1] == "[DONE]"
     assert "".join(json.loads(data)["text"] for data in received[:-1]) == "<script>"
+
+
+def test_the_playground_works_with_a_key(browser):
+    with serving(MODEL, server={"api_key": "open sesame"}) as client, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(str(client.base_url))
+        expect(page.get_by_text("the API key is missing")).to_be_visible()
+        page.get_by_label("API key").fill("open sesame")
+        page.keyboard.press("Tab")
+        expect(page.get_by_label("Model")).to_have_value(MODEL.name)
+        expect(page.get_by_text("the API key is missing")).to_be_hidden()
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_another_sites_page_gets_work_done_only_if_it_is_allowed(browser, client, allowed):
+    attempts = """async (url) => {
+        const body = JSON.stringify({ prompt: "a", max_tokens: 2 });
+        await fetch(url, { method: "POST", mode: "no-cors", body });
+        const image = Object.assign(new Image(), { src: `${url}?prompt=a&max_tokens=2` });
+        await new Promise((done) => (image.onerror = done));
+        const headers = { "Content-Type": "application/json" };
+        return fetch(url, { method: "POST", headers, body }).then((answer) => answer.status, () => "blocked");
+    }"""
+    site = f"http://localhost:{client.base_url.port}"
+    with serving(MODEL, server={"cors_origin": [site] * allowed}) as target, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"{site}/health")
+        assert page.evaluate(attempts, str(target.base_url.join("/generate"))) == (
+            200 if allowed else "blocked"
+        )
+        assert target.engine.statistics.prompt_tokens == 2 * allowed  # an image names no origin

@@ -21,6 +21,7 @@ class Simulation:
         own = [1 + self.steps % 3] * prompt
         sequence = Sequence(([0] * common + own)[:prompt], CONTEXT)
         sequence.first_draw = 0 if scored and prompt <= CONTEXT else sequence.first_draw
+        sequence.client = "many" if common % 2 and common < 9 else sequence.client
         self.remaining[sequence] = new_tokens
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -146,3 +147,15 @@ def test_old_prefixes_do_not_spread_over_the_pool_and_the_oldest_goes_first():
     assert [cached(token) for token in range(50)] == [0] * 50
     assert {block for block, _ in world.slots} == set(range(6))
     assert [cached(token) for token in (49, 48, 47)] == [8, 8, 4]
+
+
+def test_a_client_who_fills_the_batch_makes_room_for_others_and_then_gets_it_back():
+    world = Simulation(Capacity(BLOCK, 30, 4, step_tokens=50))
+    crowd = [world.arrive(1, 10) for _ in range(8)]
+    for sequence in crowd:
+        sequence.client = "greedy"
+    world.step()
+    others = [world.arrive(2, 2) for _ in range(2)]
+    for _ in range(2):
+        assert {sequence for sequence, _ in world.step()} == {*crowd[:2], *others}
+    assert {sequence for sequence, _ in world.step()} == set(crowd[:4])

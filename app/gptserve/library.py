@@ -48,8 +48,7 @@ class LanguageModel:
         many = is_batch(prompt)
         requests = self._prepare(prompt if many else [prompt], options)
         try:
-            for request in requests:
-                self._engine.submit(request)
+            self._engine.submit(*requests)
             answers = [cast(Completion, next(self._engine.follow(r, streaming=False))) for r in requests]
         finally:
             for request in requests:

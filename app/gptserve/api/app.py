@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
-from gptserve.api import attention, generate, openai_chat, openai_completions, tokens
+from gptserve.api import attention, generate, metrics, openai_chat, openai_completions, tokens
+from gptserve.api.access import AccessLog
 from gptserve.api.doorbell import Doorbell
-from gptserve.api.errors import STATUSES, error_response
+from gptserve.api.errors import ERROR_RESPONSES, STATUSES, error_response
+from gptserve.api.guard import Guard
 from gptserve.api.intake import Engines
+from gptserve.api.settings import ServerSettings
+from gptserve.api.workrooms import Workrooms
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Status
 from gptserve.version import VERSION
@@ -41,16 +46,16 @@ class Health:
     dtype: str | None = None
 
 
-def create_app(catalog: Catalog) -> FastAPI:
+def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.doorbell, app.state.map_maker = Doorbell(), attention.MapMaker()
+        app.state.doorbell, app.state.workrooms = Doorbell(), Workrooms()
         yield
-        app.state.map_maker.thread.shutdown(wait=False, cancel_futures=True)
+        app.state.workrooms.close()
 
     app = FastAPI(title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None)
-    app.state.catalog = catalog
-    for module in (generate, openai_completions, openai_chat, tokens, attention):
+    app.state.catalog, app.state.metrics = catalog, metrics.Metrics(catalog)
+    for module in (generate, openai_completions, openai_chat, tokens, attention, metrics):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, error_response)
     for kind, _, _ in STATUSES:
@@ -74,12 +79,12 @@ def create_app(catalog: Catalog) -> FastAPI:
             ),
         )
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", responses=ERROR_RESPONSES)
     async def models() -> dict[str, Any]:
         """The models that are being served. The first is the default."""
         return {"object": "list", "data": [_card(engine.model) for engine in catalog.current()]}
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", responses=ERROR_RESPONSES)
     async def model(name: str, engines: Engines) -> dict[str, Any]:
         return _card(engines(name, True).model)
 
@@ -95,6 +100,18 @@ def create_app(catalog: Catalog) -> FastAPI:
     async def playground() -> Response:
         return await playground_file("index.html")
 
+    # The last one added sees a request first.
+    public = frozenset(["/", "/health", *(f"/playground/{name}" for name in files)])
+    app.add_middleware(Guard, settings, public)
+    if settings.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After"],
+        )
+    app.add_middleware(AccessLog, app.state.metrics)
     return app
 
 

@@ -1,24 +1,17 @@
 """`/attention`: where each token looks."""
 
-import asyncio
-import os
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake import Engines, body_schema, read_body
+from gptserve.api.intake import Engines, body_schema, read_body, workrooms
 from gptserve.backends.attention_maps import attention_maps
 from gptserve.engine.admission import prompt_ids
 from gptserve.engine.engine import Engine
-from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+from gptserve.engine.errors import InvalidRequestError, UnavailableError
 
 router = APIRouter(responses=ERROR_RESPONSES)
-MAX_TOKENS, MAX_VALUES, MAX_WAITING = 512, 2_000_000, 8
+MAX_TOKENS, MAX_VALUES = 512, 2_000_000
 
 
 class AttentionBody(BaseModel):
@@ -34,32 +27,12 @@ class AttentionBody(BaseModel):
     model: str | None = None
 
 
-class MapMaker:
-    """One thread of the lowest priority, so that maps take only the time that generation leaves."""
-
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "gptserve-attention", _lower_priority)
-        self.waiting = 0
-
-
-def _lower_priority() -> None:
-    if sys.platform == "linux":  # elsewhere, priority belongs to the whole process
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-
-
 @router.post("/attention", openapi_extra=body_schema(AttentionBody, {"prompt": "ROMEO:", "layers": [0]}))
 async def attention(http: Request, engines: Engines) -> Response:
     """`{"tokens", "attention"}`, where attention is [layer][head][query][key]."""
     body = await read_body(http, AttentionBody)
-    engine, maker = engines(body.model, False), http.app.state.map_maker
-    if maker.waiting >= MAX_WAITING:
-        raise QueueFullError(f"{MAX_WAITING} attention maps are waiting; try again")
-    maker.waiting += 1
-    try:
-        text = await asyncio.get_running_loop().run_in_executor(maker.thread, _as_json, engine, body)
-    finally:
-        maker.waiting -= 1
+    engine = engines(body.model, False)
+    text = await workrooms(http).maps.run(lambda: _as_json(engine, body))
     return Response(text, media_type="application/json")
 
 

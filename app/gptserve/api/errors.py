@@ -34,7 +34,7 @@ STATUSES: list[tuple[type[Exception], int, str]] = [
     (UnavailableError, 503, "unavailable"),
 ]
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    status: {"model": ErrorBody} for status in (400, 404, 413, 429, 503)
+    status: {"model": ErrorBody} for status in (400, 401, 403, 404, 413, 429, 503)
 }
 
 

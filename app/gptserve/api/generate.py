@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, ServedOptions, body_schema, off_the_loop_if_large, read_body
+from gptserve.api.intake import Engines, ServedOptions, body_schema, prepare_requests, read_body
 from gptserve.api.reply import Reply
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
@@ -71,5 +71,5 @@ async def generate_for_event_source(http: Request, engines: Engines) -> Response
 
 
 async def _reply(http: Request, engine: Engine, body: PromptBody, stream: bool) -> Response:
-    request = await off_the_loop_if_large(http, body, lambda: engine.prepare(body.prompt, body))
+    request = await prepare_requests(http, engine, body, lambda: engine.prepare(body.prompt, body))
     return Reply(engine, [request], NativeDialect(), stream, last_id=http.method == "GET")

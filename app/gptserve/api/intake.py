@@ -8,18 +8,17 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, HTTPException
 from fastapi import Request as HttpRequest
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
+from gptserve.api.workrooms import BULK_BYTES, Workrooms
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
-from gptserve.engine.options import GenerationOptions
+from gptserve.engine.options import MAX_DEPTH, TOO_DEEP, GenerationOptions, is_too_deep
 
 MAX_BODY_BYTES = 4 << 20
 MAX_FIELDS = 200
 CLIENT_SECONDS = 60.0  # for sending a body, and for taking each part of a stream
-LARGE_BYTES = 2000
 EXAMPLE = {"prompt": "ROMEO:", "temperature": 0.8}
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -33,21 +32,34 @@ class ServedOptions(GenerationOptions):
 
 async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
     """JSON whatever the content type says, so that plain `curl -d` works."""
-    body = bytearray()
+    body, too_large = bytearray(), f"the body is over the limit of {MAX_BODY_BYTES} bytes"
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise HTTPException(413, too_large)
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
             async for part in http.stream():
                 body += part
                 if len(body) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
-        http.state.body_bytes = len(body)
-        values = json.loads(body)
+                    raise HTTPException(413, too_large)
     except (ClientDisconnect, TimeoutError):
         raise InvalidRequestError(None, "the body was cut short") from None
-    except (ValueError, RecursionError) as error:
+    http.state.body_bytes = len(body)
+    if len(body) <= BULK_BYTES:  # parsing this much takes less than handing it over
+        return _parse(body, kind)
+    return await workrooms(http).by_size(len(body), lambda: _parse(body, kind))
+
+
+def _parse(body: bytearray, kind: type[Body]) -> Body:
+    try:
+        values = json.loads(body)
+    except ValueError as error:
         raise InvalidRequestError(None, f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidRequestError(None, f"the body is {TOO_DEEP}") from None
     if not isinstance(values, dict) or len(values) > MAX_FIELDS:
         raise InvalidRequestError(None, f"the body must be a JSON object of at most {MAX_FIELDS} fields")
+    if body.count(b"{") + body.count(b"[") > MAX_DEPTH and is_too_deep(values):
+        raise InvalidRequestError(None, f"the body is {TOO_DEEP}")
     return validate(kind, values)
 
 
@@ -71,10 +83,16 @@ async def _engines(http: HttpRequest) -> AsyncIterator[Callable[[str | None, boo
 Engines = Annotated[Callable[[str | None, bool], Engine], Depends(_engines)]
 
 
-async def off_the_loop_if_large(
-    http: HttpRequest, body: GenerationOptions, prepare: Callable[[], Result]
+def workrooms(http: HttpRequest) -> Workrooms:
+    rooms: Workrooms = http.app.state.workrooms
+    return rooms
+
+
+async def prepare_requests(
+    http: HttpRequest, engine: Engine, body: GenerationOptions, prepare: Callable[[], Result]
 ) -> Result:
     """Tokenizing a long prompt, or compiling any grammar, must not hold up other streams."""
+    engine.check_room(1)  # so that an overloaded server spends nothing on what it will refuse
     size = getattr(http.state, "body_bytes", len(http.scope["query_string"])) * getattr(body, "n", 1)
     constrained = body.json_schema is not None or body.regex or getattr(body, "response_format", None)
-    return await run_in_threadpool(prepare) if constrained or size > LARGE_BYTES else prepare()
+    return await workrooms(http).by_size(size, prepare, slow=bool(constrained))

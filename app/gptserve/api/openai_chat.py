@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, body_schema, off_the_loop_if_large, read_body
+from gptserve.api.intake import Engines, body_schema, prepare_requests, read_body
 from gptserve.api.openai_common import OpenAiBody, OpenAiDialect
 from gptserve.api.reply import Reply
 from gptserve.backends.settings import MAX_LOGPROBS
@@ -80,7 +80,7 @@ async def chat_completions(http: Request, engines: Engines) -> Response:
     """Answer a conversation, through the model's own chat template."""
     body = await read_body(http, ChatBody)
     engine = engines(body.model, True)
-    return await off_the_loop_if_large(http, body, lambda: _reply(engine, body))
+    return await prepare_requests(http, engine, body, lambda: _reply(engine, body))
 
 
 def _reply(engine: Engine, body: ChatBody) -> Response:

@@ -8,7 +8,7 @@ from fastapi import Request as HttpRequest
 from pydantic import AliasChoices, Field, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, body_schema, off_the_loop_if_large, read_body
+from gptserve.api.intake import Engines, body_schema, prepare_requests, read_body
 from gptserve.api.openai_common import MAX_CHOICES, OpenAiBody, OpenAiDialect
 from gptserve.api.reply import Reply
 from gptserve.engine.admission import is_batch
@@ -75,7 +75,7 @@ async def completions(http: HttpRequest, engines: Engines) -> Response:
     """Continue one prompt or several."""
     body = await read_body(http, CompletionBody)
     engine = engines(body.model, True)
-    return await off_the_loop_if_large(http, body, lambda: _reply(engine, body))
+    return await prepare_requests(http, engine, body, lambda: _reply(engine, body))
 
 
 def _reply(engine: Engine, body: CompletionBody) -> Response:

@@ -58,7 +58,7 @@ class Reply(Response):
         try:
             for request in self._requests:
                 request.mailbox.listen(wake, self._stream)
-                self._engine.submit(request)
+            self._engine.submit(*self._requests)
             if self._stream:
                 await self._send_events(send)
                 return
@@ -71,10 +71,19 @@ class Reply(Response):
             for request in self._requests:
                 self._engine.cancel(request)
             watcher.cancel()
+            scope["state"]["logged"].update(self._summary())
 
     @property
     def _finished(self) -> bool:
         return len(self._ends) == len(self._requests)
+
+    def _summary(self) -> dict[str, object]:
+        return {
+            "model": self._engine.model.name,
+            "prompt_tokens": sum(request.prompt_tokens for request in self._requests),
+            "completion_tokens": sum(request.generated for request in self._requests),
+            "outcome": "done" if self._finished else "cancelled" if self._client_left else "error",
+        }
 
     def _ends_in_order(self) -> list[Completion]:
         return [self._ends[index] for index in range(len(self._requests))]
@@ -89,7 +98,7 @@ class Reply(Response):
                 async with asyncio.timeout(CLIENT_SECONDS):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
         except TimeoutError:
-            pass  # the client has stopped reading; the server closes an unfinished response
+            self._client_left = True  # it has stopped reading; the server closes an unfinished response
         finally:
             pinger.cancel()
 

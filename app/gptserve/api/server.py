@@ -4,11 +4,17 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
+import time
+from typing import cast
 
 import uvicorn
 
 from gptserve.api.app import create_app
+from gptserve.api.connection import IDLE_SECONDS, Connection
+from gptserve.api.guard import is_loopback
+from gptserve.api.logs import logging_to_stderr
 from gptserve.api.settings import ServerSettings
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.startup import open_catalog
@@ -16,22 +22,23 @@ from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they close first
 FAREWELL_SECONDS = 3  # after the drain, for sending each unfinished request its error
 
 
 class Server(uvicorn.Server):
-    def __init__(self, catalog: Catalog, drain_seconds: float) -> None:
+    def __init__(self, catalog: Catalog, settings: ServerSettings) -> None:
         config = uvicorn.Config(
-            create_app(catalog),
+            create_app(catalog, settings),
+            http=Connection,
             log_config=None,
             access_log=False,  # a query string holds a prompt
+            proxy_headers=False,
             ws="none",
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=round(drain_seconds + FAREWELL_SECONDS),
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=round(settings.drain_seconds + FAREWELL_SECONDS),
         )
         super().__init__(config)
-        self._catalog, self._drain_seconds = catalog, drain_seconds
+        self._catalog, self._drain_seconds = catalog, settings.drain_seconds
         catalog.on_failure = lambda: setattr(self, "should_exit", True)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -43,6 +50,9 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         for engine in self._catalog.running():
             engine.fail_if_stalled()
+        if counter % 10 == 0:  # once a second
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).drop_if_idle(time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -59,11 +69,15 @@ class Server(uvicorn.Server):
 
 def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
     with (
+        logging_to_stderr(settings.log_format == "json"),
         bind(settings.host, settings.port) as listener,
         open_catalog(model, importing, settings, settings.max_queue) as catalog,
     ):
         gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
-        Server(catalog, settings.drain_seconds).run([listener])
+        if not (settings.api_key or is_loopback(listener.getsockname()[0])):
+            log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)
+        signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
+        Server(catalog, settings).run([listener])
     if catalog.failed:
         raise GptserveError("the engine failed; the cause is in the log above")
 

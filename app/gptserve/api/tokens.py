@@ -3,11 +3,10 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, StrictInt
 
 from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake import Engines, body_schema, read_body
+from gptserve.api.intake import Engines, body_schema, read_body, workrooms
 from gptserve.engine.admission import check_ids
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.errors import TextError
@@ -43,7 +42,9 @@ async def tokenize(http: Request, engines: Engines) -> Response:
         return to_json({"tokens": ids, "count": len(ids)})
 
     try:
-        return Response(await run_in_threadpool(encode), media_type="application/json")
+        return Response(
+            await workrooms(http).by_size(http.state.body_bytes, encode), media_type="application/json"
+        )
     except TextError as error:
         raise InvalidRequestError("prompt", str(error)) from None
 
@@ -53,8 +54,12 @@ async def detokenize(http: Request, engines: Engines) -> dict[str, str]:
     """Token ids to `{"prompt"}`, with special tokens by name."""
     body = await read_body(http, DetokenizeBody)
     model = engines(body.model, True).model
-    check_ids("tokens", body.tokens, model)
-    return {"prompt": await run_in_threadpool(_tokenizer(model).decode, body.tokens)}
+
+    def decode() -> str:
+        check_ids("tokens", body.tokens, model)
+        return _tokenizer(model).decode(body.tokens)
+
+    return {"prompt": await workrooms(http).by_size(http.state.body_bytes, decode)}
 
 
 @router.get("/tokenizer_info")

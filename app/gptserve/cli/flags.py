@@ -15,7 +15,7 @@ from gptserve_model.importing.settings import flag
 
 Command = Callable[..., None]
 MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
-METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON", "Path": "FILE"}
+METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON", "Path": "FILE", "SecretStr": "KEY"}
 
 
 def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[[Command], Command]:

@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from gptserve.backends.runner import Runner, split
 from gptserve.engine.admission import Admission
-from gptserve.engine.errors import QueueFullError, UnavailableError
+from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.engine.runs import add_runs
 from gptserve.engine.scheduler import Scheduler
 from gptserve.engine.speculation.speculator import Speculator
+from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
 from gptserve_model.model import ModelInfo
 
@@ -38,6 +39,7 @@ class Engine:
     ) -> None:
         self.model, self.runner = model, runner
         self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
+        self.statistics = Statistics()
         self.on_failure: Callable[[], None] = lambda: None
         self._admission = Admission(model, runner.capacity)
         self._max_queue, self._turns = max_queue, turns or Turns()
@@ -63,21 +65,31 @@ class Engine:
         """Requests for `count` different answers. With `score`, each also scores the prompt."""
         return self._admission.prepare(prompt, options, count, score)
 
-    def submit(self, request: Request) -> None:
-        """Start a request. Its output arrives in its mailbox."""
+    def submit(self, *requests: Request) -> None:
+        """Start one client's requests, all or none. Their output arrives in their mailboxes."""
+        now, client = time.perf_counter(), object()
         with self._lock:
-            if self._ended:
-                raise self._ending()
-            if answer := request.empty_answer():
-                request.mailbox.put(answer)
-                return
-            beyond_batch = len(self._unfinished) - self.runner.capacity.sequences
-            if self._max_queue is not None and beyond_batch >= self._max_queue:
-                raise QueueFullError(
-                    f"the batch is full and {self._max_queue} requests are waiting; try again"
-                )
-            self._unfinished.add(request)
-            self._inbox.put((self.scheduler.waiting.append, request))
+            self.check_room(len(requests))
+            for request in requests:
+                if answer := request.empty_answer():
+                    request.mailbox.put(answer)
+                    continue
+                request.last_output, request.client = now, client
+                self._unfinished.add(request)
+                self._inbox.put((self.scheduler.waiting.append, request))
+
+    def check_room(self, count: int) -> None:
+        """Raise what submitting this many requests now would raise."""
+        if self._ended:
+            raise self._ending()
+        if self._max_queue is None:
+            return
+        if count > (places := self.runner.capacity.sequences + self._max_queue):
+            raise InvalidRequestError(
+                "n", f"this server's --max-batch and --max-queue hold {places} answers in all"
+            )
+        if len(self._unfinished) + count > places:
+            raise QueueFullError(f"the batch and the queue of {self._max_queue} are full; try again")
 
     def follow(self, request: Request, streaming: bool) -> Iterator[Delta]:
         """Block for a submitted request's deltas. Unless `streaming`, the only one is the whole answer."""
@@ -177,11 +189,22 @@ class Engine:
             chunks, picks = self.speculator.step(requests, chunks)
         else:
             picks = self.runner.step(chunks)
+        now = time.perf_counter()
+        self.statistics.batch_size.observe(len(chunks))
         for request, chunk, own in zip(requests, chunks, split(picks, chunks), strict=True):
             if output := request.accept(chunk, own):
-                if type(output[-1]) is not Delta:
+                if isinstance(output, Delta):
+                    self._count(request, len(output.token_ids), now)
+                if type(output) is not Delta:
                     self._retire(request)  # first, so that whoever sees the end finds nothing left behind
-                request.mailbox.put(*output)
+                request.mailbox.put(output)
+
+    def _count(self, request: Request, tokens: int, now: float) -> None:
+        waited, request.last_output = now - request.last_output, now
+        if tokens == request.generated:
+            self.statistics.count_start(request.prompt_tokens, request.tokens_cached or 0, tokens, waited)
+        else:
+            self.statistics.count_more(tokens, waited)
 
     def _retire(self, request: Request) -> None:
         if request in self._unfinished:

@@ -21,9 +21,9 @@ class Mailbox:
         """
         self._wake, self._streaming = wake, streaming
 
-    def put(self, *items: Delta | GptserveError) -> None:
-        self._items.extend(items)
-        if (last := type(items[-1]) is not Delta) or self._streaming:
+    def put(self, item: Delta | GptserveError) -> None:
+        self._items.append(item)
+        if (last := type(item) is not Delta) or self._streaming:
             self._wake(last or not self._begun)
             self._begun = True
 

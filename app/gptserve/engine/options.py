@@ -10,6 +10,16 @@ from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import OnContextFull
 
 MAX_NEW_TOKENS = 2**17
+MAX_DEPTH = 100
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        parts = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [part for many in parts for part in many if isinstance(part, (dict, list))]
+    return bool(level)
 
 
 def random_seed() -> int:
@@ -87,6 +97,9 @@ class GenerationOptions(BaseModel):
     def _object_as_text(cls, value: Any) -> Any:
         """A flag and a query string can only hold an object as JSON text."""
         try:
-            return json.loads(value) if isinstance(value, str) else value
+            value = json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError):
             raise ValueError("must be a JSON object") from None
+        if isinstance(value, dict) and is_too_deep(value):
+            raise ValueError(f"it is {TOO_DEEP}")
+        return value

@@ -32,6 +32,7 @@ class Request(Sequence):
         self.sampler = Sampler(model, prompt, options, choice, constraint)
         self.prompt_tokens = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] = []  # whole before the first delta is sent
+        self.last_output = 0.0  # or when it was submitted
         self._model, self._limit = model, limit
         self._text = TextStream(model.tokenizer, prompt, options.stop)
         self._looks_ahead = True
@@ -63,10 +64,10 @@ class Request(Sequence):
             draws.append(self.sampler.draw())
         return Chunk(self.tokens[start : start + count], position, self.blocks, draws)
 
-    def accept(self, chunk: Chunk, picks: list[Pick]) -> list[Delta | GptserveError]:
+    def accept(self, chunk: Chunk, picks: list[Pick]) -> Delta | GptserveError | None:
         """Take the picks for the last chunk, as it was run: guesses or a run may have been added to it.
 
-        Returns the output. When the request ends, its last item is a Completion or an error.
+        Returns any output: at the end, a Completion or an error.
         """
         tokens = [pick.token for pick in picks]
         ahead = tokens[:-1] if chunk.run else chunk.tokens[self.tokens_computed - chunk.position :]
@@ -75,31 +76,29 @@ class Request(Sequence):
         if scored := len(picks) if self.gap else len(picks) - len(ahead) - 1:
             self.prompt_logprobs += map(self._describe, picks[:scored])
         if scored == len(picks):
-            return []
+            return None
         # A right guess is a token whose KV and whose own pick are there already.
         right = next((n for n, guess in enumerate(ahead) if guess != tokens[n]), len(ahead)) if ahead else 0
-        return self._add(picks[scored : scored + right + 1]) if self._limit else [self._nothing()]
+        return self._add(picks[scored : scored + right + 1]) if self._limit else self._nothing()
 
     def empty_answer(self) -> Completion | None:
         """The whole answer, if there is nothing to compute."""
         return None if self._limit or self.prompt_logprobs else self._nothing()
 
-    def _overflowed(self, chunk: Chunk, looked_ahead: bool) -> list[Delta | GptserveError]:
+    def _overflowed(self, chunk: Chunk, looked_ahead: bool) -> Delta | GptserveError | None:
         if not looked_ahead:
-            return [
-                UnavailableError("the model's logits are not finite; a 16-bit --dtype may have overflowed")
-            ]
+            return UnavailableError("the model's logits are not finite; a 16-bit --dtype may have overflowed")
         # The fault may lie past the answer's end, or in a wrong guess, which spoils the rows beside it.
         self.tokens_computed = chunk.position
         self._looks_ahead = False
-        return []
+        return None
 
     def _nothing(self) -> Completion:
         constraint = self.sampler.constraint
         reason: FinishReason = "stop" if constraint and constraint.complete else "length"
         return self._finish(Delta("", [], None if self.sampler.logprobs < 0 else []), reason)
 
-    def _add(self, picks: list[Pick]) -> list[Delta | GptserveError]:
+    def _add(self, picks: list[Pick]) -> Delta | GptserveError:
         """Add tokens, as far as the answer goes."""
         sampler, stream, constraint = self.sampler, self._text, self.sampler.constraint
         delta = Delta("", [], None if sampler.logprobs < 0 else [])
@@ -116,8 +115,8 @@ class Request(Sequence):
                 break
         self.extend(delta.token_ids)
         if stops or sampler.drawn == self._limit:
-            return [self._finish(delta, "stop" if stops else "length")]
-        return [constraint.dead_end()] if constraint and constraint.stuck else [delta]
+            return self._finish(delta, "stop" if stops else "length")
+        return constraint.dead_end() if constraint and constraint.stuck else delta
 
     def _finish(self, last: Delta, reason: FinishReason) -> Completion:
         text = last.text + (self._text.flush() if self.generated else "")

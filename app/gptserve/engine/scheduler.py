@@ -6,12 +6,15 @@ another sequence has computed raises the computed count. Preemption and a slidin
 just set it back to zero.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, TypeVar
 
 from gptserve.backends.runner import Capacity
 from gptserve.engine.blocks import BlockPool, block_key
+
+LOOKED_AT = 512  # of the queue; the Python API can put any number in it
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # of its first blocks, which others may hold too
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, as far as they were needed
+    client: object = field(default_factory=object)  # the same for sequences that were asked for together
     due_since: int = 0  # the step from which it has been waiting for its turn
 
     def __post_init__(self) -> None:
@@ -64,8 +68,8 @@ class Scheduler(Generic[S]):
         """Sequences, each with the number of tokens to compute next. The caller must compute them."""
         self._step += 1
         self._grow_running()
-        while self.waiting and len(self.running) < self._capacity.sequences and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+        if self.waiting:
+            self._admit_waiting()
 
         # Decoding first, so that streams flow. Prompts and sliding windows then take turns.
         plan: list[tuple[S, int]] = []
@@ -129,6 +133,29 @@ class Scheduler(Generic[S]):
                 return index * size - sequence.tokens_computed
         return sequence.gap
 
+    def _admit_waiting(self) -> None:
+        """In order of arrival, except that a client who asks for many answers gets no more than its share."""
+        places = Counter(sequence.client for sequence in self.running)
+        while self.waiting:
+            sequence = self.waiting[0]
+            if places[sequence.client]:
+                sequence = min(islice(self.waiting, LOOKED_AT), key=lambda one: places[one.client])
+            if len(self.running) < self._capacity.sequences and self._admit(sequence):
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+                places[sequence.client] += 1
+                continue
+            ((greediest, most),) = places.most_common(1)
+            if most < places[sequence.client] + 2:
+                return
+            self._preempt(next(one for one in reversed(self.running) if one.client is greediest))
+            places[greediest] -= 1
+
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
     def _admit(self, sequence: S) -> bool:
         """Give it blocks if there are enough, sharing those that hold no token whose logits it wants."""
         pool, keys = self.pool, self._keys(sequence, sequence.first_draw)
@@ -152,10 +179,7 @@ class Scheduler(Generic[S]):
                 continue
             self._publish_computed(sequence)
             while not self._reserve(sequence, sequence.window):
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+                self._preempt(youngest := self.running[-1])
                 if youngest is sequence:
                     return
 

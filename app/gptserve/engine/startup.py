@@ -13,6 +13,7 @@ from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
 from gptserve.engine.watching import Watcher, checkpoints_in
 from gptserve_model.checkpoint import is_checkpoint
@@ -80,3 +81,4 @@ def _warm_up(engine: Engine) -> None:
     request = engine.prepare([0, 0], GenerationOptions(max_new_tokens=2, on_context_full="slide"))
     engine.submit(request)
     next(engine.follow(request, streaming=False))
+    engine.statistics = Statistics()

@@ -1,0 +1,97 @@
+"""Who may use the server: whoever has the key; or if there is none, anyone but another site's page."""
+
+import hashlib
+import hmac
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gptserve.api.errors import error_response
+from gptserve.api.settings import ServerSettings
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, public: frozenset[str]) -> None:
+        self._app, self._public = app, public
+        self._key = settings.api_key and _digest(settings.api_key.get_secret_value().encode())
+        self._origins, self._hosts = settings.cors_origin, settings.allowed_host
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
+            try:
+                if path in self._public:
+                    pass
+                elif self._key:
+                    self._check_key(self._key, headers)
+                else:
+                    self._check_host(scope, headers)
+                    self._check_site(scope["method"], path, headers)
+            except HTTPException as refusal:
+                app = await error_response(Request(scope), refusal)
+        await app(scope, receive, send)
+
+    def _check_key(self, key: bytes, headers: Headers) -> None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if not (
+            hmac.compare_digest(_digest(given.strip().encode("latin-1")), key) and scheme.lower() == "bearer"
+        ):
+            problem = "the API key is missing or wrong; send it as the header Authorization: Bearer KEY"
+            raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+
+    def _check_host(self, scope: Scope, headers: Headers) -> None:
+        """A page whose own name is made to point at this machine would pass for the same site."""
+        local, _ = scope.get("server") or ("", None)
+        if "*" in self._hosts or not (self._hosts or is_loopback(local)):
+            return
+        name = _host_name(headers.get("host", "localhost"))
+        if not (name in self._hosts or f".{name}".endswith(".localhost") or _address(name)):
+            raise HTTPException(
+                403, "this server does not answer to that Host; add --allowed-host or --api-key"
+            )
+
+    def _check_site(self, method: str, path: str, headers: Headers) -> None:
+        site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+        if "*" in self._origins or origin in self._origins or (method, path) == ("GET", "/docs"):
+            return
+        if site is not None:
+            own = site in ("same-origin", "none")
+        elif source := origin or headers.get("referer"):  # browsers say no more to a plain HTTP address
+            own = source.partition("://")[2].partition("/")[0] == headers.get("host")
+        else:  # a program; or a page's image, which can hide where it is from but not that it is a browser's
+            browser = headers.get("user-agent", "").startswith("Mozilla/") and "accept-language" in headers
+            own = not (browser and (method, path) == ("GET", "/generate"))
+        if not own:
+            raise HTTPException(
+                403, "requests from another site's page are refused; allow it with --cors-origin"
+            )
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that the time taken does not tell the key's length either."""
+    return hashlib.sha256(key).digest()
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@lru_cache(maxsize=64)
+def _address(name: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(name.removeprefix("::ffff:"))
+    except ValueError:
+        return None
+
+
+def is_loopback(name: str) -> bool:
+    return (address := _address(name)) is not None and address.is_loopback

@@ -1,0 +1,58 @@
+"""Threads for the work that must not hold up the event loop, each with a bounded line."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from gptserve.engine.errors import QueueFullError
+
+SMALL_BYTES, BULK_BYTES = 2000, 64 << 10
+MAX_WAITING, MAX_WAITING_MAPS, MAX_WAITING_BYTES = 1024, 8, 64 << 20
+
+Result = TypeVar("Result")
+
+
+class Workroom:
+    def __init__(self, work: str, threads: int, room: int, prepare: Callable[[], None] | None = None) -> None:
+        self._work, self._room, self._held = work, room, 0
+        self.threads = ThreadPoolExecutor(threads, "gptserve-work", prepare)
+
+    async def run(self, job: Callable[[], Result], size: int = 1) -> Result:
+        if self._held >= self._room:
+            raise QueueFullError(f"too many {self._work} are waiting; try again")
+        self._held += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self.threads, job)
+        finally:
+            self._held -= size
+
+
+class Workrooms:
+    """Huge requests go one at a time, so that they take one core at most and never delay ordinary ones."""
+
+    def __init__(self) -> None:
+        self._ordinary = Workroom("requests", 2, MAX_WAITING)
+        self._bulk = Workroom("large requests", 1, MAX_WAITING_BYTES)
+        self.maps = Workroom("attention maps", 1, MAX_WAITING_MAPS, _lower_priority)
+
+    async def by_size(self, size: int, job: Callable[[], Result], slow: bool = False) -> Result:
+        """Do a job on this many bytes: at once if it is small and not `slow`."""
+        if size > BULK_BYTES:
+            return await self._bulk.run(job, min(size, MAX_WAITING_BYTES // 16))
+        return await self._ordinary.run(job) if slow or size > SMALL_BYTES else job()
+
+    def close(self) -> None:
+        for room in (self._ordinary, self._bulk, self.maps):
+            room.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _lower_priority() -> None:
+    """So that the thread takes only the time that generation leaves."""
+    if sys.platform == "linux":  # elsewhere, priority belongs to the whole process
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
