@@ -1,6 +1,8 @@
 """Contexts, limits and lifetimes of requests."""
 
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,3 +113,33 @@ def test_a_hung_step_shows_in_the_status(monkeypatch):
             endless(engine)
             wait_until(lambda: engine.status == "stalled")
         release.set()
+
+
+def test_a_prompt_beside_a_stream_is_cut_to_fit_the_pause(monkeypatch):
+    clock, sizes = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(
+        engine_module, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=time.monotonic)
+    )
+    with open_engine(
+        random_model(context=2000), speculation=False, limits={"run_rows": 0, "step_tokens": 200}
+    ) as engine:
+        step = engine.runner.step
+
+        def a_millisecond_a_token(chunks):
+            sizes.append([len(chunk.tokens) for chunk in chunks])
+            clock.now += sum(sizes[-1]) / 1000
+            return step(chunks)
+
+        engine.runner.step = a_millisecond_a_token
+        answer(engine, [1] * 400, max_new_tokens=1)
+        assert sizes == [[200], [200]]  # with nobody waiting, the whole budget
+        stream = engine.prepare([1], GenerationOptions(max_new_tokens=1900))
+        gate = threading.Event()
+        engine.runner.step = lambda chunks: gate.wait(30) and a_millisecond_a_token(chunks)
+        engine.submit(stream)
+        wait_until(lambda: engine.scheduler.running)
+        prompt = engine.prepare([2] * 400, GenerationOptions(max_new_tokens=1))
+        engine.submit(prompt)
+        gate.set()
+        next(engine.follow(prompt, streaming=False))
+    assert 55 <= max(map(sum, sizes[2:])) <= 60

@@ -4,10 +4,11 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
-from gptserve.api import connection, workrooms
+from gptserve.api import connection, errors, workrooms
 from gptserve.engine import admission
 from tests.clients import ENDLESS, MODEL, SEEDED, connect, is_idle, post_raw, undisturbed
 from tests.running import serving, wait_until
@@ -108,8 +109,18 @@ def test_ten_times_too_many_are_refused_before_any_work_and_the_admitted_are_unt
         monkeypatch.setattr(admission, "prompt_ids", None)
         refused = [client.post("/generate", json=SEEDED) for _ in range(40)]
         release.set()
-        assert {(one.status_code, one.headers["retry-after"]) for one in refused} == {(429, "1")}
+        assert {(one.status_code, "retry-after" in one.headers) for one in refused} == {(429, True)}
         assert [one.result().json() for one in admitted] == [alone] * 4
+
+
+def test_the_more_are_refused_the_later_they_are_told_to_return(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100.0)
+    monkeypatch.setattr(errors, "time", clock)
+    backoff = errors.Backoff()
+    waits = [backoff.seconds() for _ in range(1000)]
+    assert [waits[n] for n in (0, 10, 30, 110, 999)] == [1, 1, 2, 6, 10]
+    clock.monotonic = lambda: 110.0
+    assert backoff.seconds() == 1
 
 
 def test_more_answers_than_could_ever_fit_is_no_429():

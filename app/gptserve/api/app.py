@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from gptserve.api import attention, generate, metrics, openai_chat, openai_completions, tokens
 from gptserve.api.access import AccessLog
 from gptserve.api.doorbell import Doorbell
-from gptserve.api.errors import ERROR_RESPONSES, STATUSES, error_response
+from gptserve.api.errors import ERROR_RESPONSES, STATUSES, Backoff, error_response
 from gptserve.api.guard import Guard
 from gptserve.api.intake import Engines
 from gptserve.api.settings import ServerSettings
@@ -55,6 +55,7 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
 
     app = FastAPI(title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None)
     app.state.catalog, app.state.metrics = catalog, metrics.Metrics(catalog)
+    app.state.backoff = Backoff()
     for module in (generate, openai_completions, openai_chat, tokens, attention, metrics):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, error_response)

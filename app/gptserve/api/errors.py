@@ -1,6 +1,8 @@
 """One JSON shape for every error, and the status that each kind gets."""
 
 import json
+import math
+import time
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -9,6 +11,8 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError, UnknownModelError
+
+RETRIES_PER_SECOND, LONGEST_BACKOFF = 20, 10
 
 # ASCII only: clients split lines on U+2028 and U+0085 too. A dataclass is written as its fields.
 to_json = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
@@ -50,7 +54,24 @@ def explain(error: Exception) -> tuple[int, ErrorBody]:
     return status, ErrorBody(Problem(message, kind, getattr(error, "param", None), code))
 
 
-async def error_response(_: Request, error: Exception) -> Response:
+class Backoff:
+    """Spreads out the retries of refused clients, so that refusing them takes little from those who got in."""
+
+    def __init__(self) -> None:
+        self._booked_until = 0.0
+
+    def seconds(self) -> int:
+        now = time.monotonic()
+        wait = min(max(0.0, self._booked_until - now) + 1 / RETRIES_PER_SECOND, LONGEST_BACKOFF)
+        self._booked_until = now + wait
+        return math.ceil(wait)
+
+
+async def error_response(http: Request, error: Exception) -> Response:
     status, body = explain(error)
-    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
+    headers = (
+        {"Retry-After": str(http.app.state.backoff.seconds())}
+        if status == 429
+        else getattr(error, "headers", None)
+    )
     return Response(to_json(body), status, headers, "application/json")

@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from gptserve.engine.errors import QueueFullError
+from gptserve.engine.heap import trim_heap
 
 SMALL_BYTES, BULK_BYTES = 2000, 64 << 10
 MAX_WAITING, MAX_WAITING_MAPS, MAX_WAITING_BYTES = 1024, 8, 64 << 20
@@ -43,12 +45,20 @@ class Workrooms:
     async def by_size(self, size: int, job: Callable[[], Result], slow: bool = False) -> Result:
         """Do a job on this many bytes: at once if it is small and not `slow`."""
         if size > BULK_BYTES:
-            return await self._bulk.run(job, min(size, MAX_WAITING_BYTES // 16))
+            return await self._bulk.run(partial(_tidily, job), min(size, MAX_WAITING_BYTES // 16))
         return await self._ordinary.run(job) if slow or size > SMALL_BYTES else job()
 
     def close(self) -> None:
         for room in (self._ordinary, self._bulk, self.maps):
             room.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _tidily(job: Callable[[], Result]) -> Result:
+    """Tokenizing takes over a hundred times a text's size."""
+    try:
+        return job()
+    finally:
+        trim_heap()
 
 
 def _lower_priority() -> None:

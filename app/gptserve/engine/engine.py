@@ -22,6 +22,7 @@ from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
 STALL_SECONDS = 60.0  # no healthy step takes this long
+PAUSE_SECONDS = 0.05  # that a step may take when it has prompts to read and streams that wait
 
 Status = Literal["ok", "stalled", "stopped", "failed"]
 
@@ -180,7 +181,7 @@ class Engine:
             action(request)
 
     def _step(self) -> None:
-        plan = self.scheduler.schedule()
+        started, plan = time.perf_counter(), self.scheduler.schedule()
         requests = [request for request, _ in plan]
         chunks = [request.next_chunk(count) for request, count in plan]
         if with_runs := add_runs(self.scheduler, self.runner.capacity, requests, chunks):
@@ -190,6 +191,8 @@ class Engine:
         else:
             picks = self.runner.step(chunks)
         now = time.perf_counter()
+        if (tokens := sum(count for _, count in plan)) - len(plan) >= self.runner.capacity.block_size - 1:
+            self.scheduler.tokens_beside_streams = int(tokens * PAUSE_SECONDS / (now - started))
         self.statistics.batch_size.observe(len(chunks))
         for request, chunk, own in zip(requests, chunks, split(picks, chunks), strict=True):
             if output := request.accept(chunk, own):

@@ -61,6 +61,7 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # oldest first
         self.pool = BlockPool(capacity)
         self.preemptions = 0
+        self.tokens_beside_streams = capacity.step_tokens  # a lower budget, for steps that streams wait on
         self._capacity, self._block_size = capacity, capacity.block_size
         self._step = 0
 
@@ -80,7 +81,10 @@ class Scheduler(Generic[S]):
                 plan.append((sequence, 1))
             else:
                 others.append(sequence)
-        return plan + self._prefills(others, self._capacity.step_tokens - len(plan)) if others else plan
+        budget = self._capacity.step_tokens - len(plan)
+        if plan:
+            budget = min(budget, max(self._block_size, self.tokens_beside_streams - len(plan)))
+        return plan + self._prefills(others, budget) if others else plan
 
     def lend(self, sequence: S, tokens: int) -> int:
         """Room for up to this many tokens past the known ones, out of blocks that nobody needs yet."""

@@ -12,6 +12,7 @@ from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
+from gptserve.engine.heap import trim_heap
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
@@ -33,6 +34,7 @@ def start_engine(
 ) -> Engine:
     started = time.monotonic()
     model = load_model(source, importing)
+    trim_heap()
     info, parameters, runner = model.info, model.parameters, create_runner(model, settings)
     del model  # before a draft is made, so that three copies of the weights are never held
     engine = Engine(info, runner, max_queue, turns, settings.speculation)
@@ -41,6 +43,7 @@ def start_engine(
     except BaseException:
         engine.close()
         raise
+    trim_heap()
     log.info(
         "Loaded %s in %.1f s: %.1fM parameters, context %d, %s on %s with the %s backend.",
         info.name, time.monotonic() - started, parameters / 1e6, info.config.context,

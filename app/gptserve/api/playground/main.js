@@ -146,7 +146,10 @@ $("model").addEventListener("change", describeModel);
 $("model").addEventListener("change", reset);
 $("attention").addEventListener("toggle", reported(drawAttention));
 $("attention").addEventListener("change", reported(drawAttention));
-$("key").addEventListener("change", reported(listModels));
+$("key").addEventListener("change", reported(() => {
+  $("error").hidden = true;
+  return listModels();
+}));
 window.addEventListener("focus", reported(listModels)); // a checkpoint may have appeared meanwhile
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") running?.abort();

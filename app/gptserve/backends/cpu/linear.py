@@ -8,12 +8,20 @@ from gptserve.backends.cpu.vectors import Vector, exp, fma, load, maximum, store
 
 BAND_ROWS = 192  # rows in a task: their inputs stay in cache while the panels stream past
 LOOK_AHEAD = 1024  # words
+SMALL_LAYER = 1 << 17  # words
+
+
+@kernel
+def band_count(state: Record, op: Record, rows: int) -> int:
+    """For a small layer, a band for each thread: it costs less to share weights than to exchange rows."""
+    small = op.panels * op.depth * PANEL <= SMALL_LAYER and rows >= 8 * state.threads
+    return max(ceil_div(rows, BAND_ROWS), state.threads if small else 0)
 
 
 @kernel
 def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer) -> None:
     """One panel times one band of rows. A gated panel has LANES gates, then what they multiply."""
-    bands, panels = ceil_div(rows, BAND_ROWS), op.panels
+    bands, panels = band_count(state, op, rows), op.panels
     band, index = task // panels, task % panels
     first = rows * band // bands
     band_rows = rows * (band + 1) // bands - first

@@ -111,7 +111,7 @@ def _panels(arena: Arena, matrix: Tensor, paired: bool) -> NDArray[np.int32]:
     outputs, depth = round_up(len(matrix), PANEL), depth_of(matrix.shape[1], paired)
     array = arena.zeros(outputs * depth, np.int32).reshape(-1, depth, PANEL)
     target = torch.from_numpy(array)
-    step = 16  # panels at a time, so that the conversions stay in cache
+    step = max(1, 8192 // matrix.shape[1])  # panels at a time, so that the conversions stay in cache
     for index, part in enumerate(matrix.split(step * PANEL)):
         part = part.to(torch.bfloat16 if paired else torch.float32)
         part = F.pad(part, (0, part.shape[1] % 2 if paired else 0, 0, -len(part) % PANEL)).contiguous()

@@ -22,7 +22,7 @@ from gptserve.backends.cpu.language import (
     ints,
     kernel,
 )
-from gptserve.backends.cpu.linear import BAND_ROWS, run_linear
+from gptserve.backends.cpu.linear import band_count, run_linear
 from gptserve.backends.cpu.quantizing import quantize_panel
 from gptserve.backends.cpu.records import Kind, counts_at, op_at, span_at, state_at
 from gptserve.backends.cpu.rowwise import run_row
@@ -130,7 +130,7 @@ def _task_count(state: Record, op: Record) -> int:
     if op.kind <= Kind.NORM:
         return ceil_div(rows, ROWS_IN_A_TASK)
     if op.kind <= Kind.LINEAR_ACTIVATE:
-        return int(ceil_div(rows, BAND_ROWS) * op.panels)
+        return int(band_count(state, op, rows) * op.panels)
     if op.kind == Kind.QUANTIZE:
         return int(op.panels)
     if op.kind == Kind.STORE_KV and counts.spans == counts.chunks:

@@ -46,7 +46,6 @@ class Workspace:
     """KV has the precision of the embedding in `weights`. Any program of the same model can run here."""
 
     def __init__(self, config: ModelConfig, weights: Packed, capacity: Capacity, threads: int) -> None:
-        self._replay = compiled_replay()
         self._arena = arena = Arena()
         self._rotary = weights.floats.get("rotary")
         self._token_work = sum(layer.shape[0] * layer.shape[1] for layer in weights.linears.values())
@@ -112,6 +111,7 @@ class Workspace:
 
     def run(self, ops: NDArray[np.void], helpers: int) -> None:
         """One call into the kernels, with at most this many threads beside the caller's."""
+        replay = compiled_replay()  # not sooner, since memory is at its peak while a model is being loaded
         if ops is not self._ops:
             self._ops, self._state["ops"], self._state["op_count"] = ops, address(ops), len(ops)
         alarms = self._alarms[:helpers]
@@ -119,7 +119,7 @@ class Workspace:
         for alarm in alarms:
             if not alarm.is_set():
                 alarm.set()
-        self._replay(self._address, 0)
+        replay(self._address, 0)
 
     def close(self) -> None:
         self._closed = True
@@ -129,7 +129,8 @@ class Workspace:
 
     def _help(self, thread: int) -> None:
         alarm = self._alarms[thread - 1]
-        while not self._closed:
-            alarm.wait()
+        while alarm.wait():
             alarm.clear()
-            self._replay(self._address, thread)
+            if self._closed:
+                return
+            compiled_replay()(self._address, thread)
