@@ -100,18 +100,15 @@ class Scenarios:
                 one for many in await asyncio.gather(*(client(until) for _ in range(clients))) for one in many
             ]
             served = [one.times[-1] for one in answers if one.status == 200]
-            print(
-                f"{clients} clients: {len(answers) - len(served)} refused, and a median answer of {statistics.median(served):.2f} s"
-            )
+            refused, seconds = len(answers) - len(served), statistics.median(served)
+            print(f"{clients} clients: {refused} refused, and a median answer of {seconds:.2f} s")
 
     async def _among_streams(self, name: str, event: Awaitable[Answer]) -> None:
         streams = asyncio.ensure_future(self._streams(8, max_tokens=500))
         await asyncio.sleep(1)
         answer = await event
         pause = max(b - a for one in await streams for a, b in pairwise(t for t in one.times if t > 0.8))
-        print(
-            f"With {name} ({answer.status} in {answer.times[0]:.2f} s), a stream paused at most {1000 * pause:.0f} ms"
-        )
+        print(f"With {name} ({answer.status}), a stream paused at most {1000 * pause:.0f} ms")
 
     async def _streams(self, count: int, **options: object) -> list[Answer]:
         bodies = (STANDARD | {"prompt": self._passage(200)} | options for _ in range(count))
@@ -131,7 +128,8 @@ class Scenarios:
 
     def _encode(self, path: str, body: dict) -> bytes:
         data = json.dumps(body)
-        return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+        head = [f"POST {path} HTTP/1.1", "Host: localhost", "Connection: close"]
+        return "\r\n".join([*head, f"Content-Length: {len(data)}", "", data]).encode()
 
     async def _send(self, request: bytes) -> Answer:
         sent, times, parts = time.perf_counter(), [], []

@@ -55,7 +55,7 @@ def explain(error: Exception) -> tuple[int, ErrorBody]:
 
 
 class Backoff:
-    """Spreads out the retries of refused clients, so that refusing them takes little from those who got in."""
+    """Spreads out the retries of refused clients, so that they take little from those who got in."""
 
     def __init__(self) -> None:
         self._booked_until = 0.0

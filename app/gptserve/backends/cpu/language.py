@@ -96,6 +96,17 @@ def record_reader(dtype: np.dtype[np.void]) -> Callable[[int, int], Record]:
     return record_at
 
 
+def prefetch(builder: Builder, pointer: Value, for_writing: bool = False) -> None:
+    into_l2, data = I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_l2, data)
+
+
+@emitter(types.void, FLOATS)
+def claim_line(builder: Builder, pointer: Value) -> None:
+    """Ask early for a cache line that is going to be written, since another core may have it."""
+    prefetch(builder, pointer, for_writing=True)
+
+
 @emitter(INT, INTS)
 def atomic_load(builder: Builder, pointer: Value) -> Value:
     return builder.sext(builder.load_atomic(pointer, "acquire", 4), I64)

@@ -1,9 +1,9 @@
 """Linear layers, with bias, activation and residual applied while a tile is still in L1."""
 
-from gptserve.backends.cpu.language import Pointer, Record, ceil_div, floats, kernel
+from gptserve.backends.cpu.language import Pointer, Record, ceil_div, claim_line, floats, kernel
 from gptserve.backends.cpu.records import Activation, Kind
 from gptserve.backends.cpu.target import LANES, PANEL
-from gptserve.backends.cpu.tile import multiply, tile_rows
+from gptserve.backends.cpu.tile import LINE, multiply, tile_rows
 from gptserve.backends.cpu.vectors import Vector, exp, fma, load, maximum, store, store_at
 
 BAND_ROWS = 192  # rows in a task: their inputs stay in cache while the panels stream past
@@ -27,6 +27,8 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
     band_rows = rows * (band + 1) // bands - first
     panel = floats(op.weight) + index * op.depth * PANEL
     bias = floats(op.bias) + index * PANEL
+    gated = op.kind == Kind.LINEAR_ACTIVATE and state.gated
+    width = (LANES if gated else PANEL) // (2 if op.narrow else 1)  # words that it writes in a row
 
     # A lone tile is bound by memory, and prefetches just ahead of itself. Several tiles
     # share the fetching of the next panel, so that memory and arithmetic stay busy together.
@@ -36,6 +38,9 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
         row = first + band_rows * tile // tiles
         count = first + band_rows * (tile + 1) // tiles - row
         ahead = panel + (LOOK_AHEAD if tiles == 1 else op.depth * (PANEL + tile * ahead_step))
+        for line in range(0, width, LINE):
+            for written in range(row, row + count):
+                claim_line(floats(op.target) + (written * op.target_stride + index * width + line))
         x = floats(op.source) + row * op.source_stride
         multiply(
             count,
@@ -53,7 +58,7 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
         )
         for done in range(count):
             sums, target = scratch + done * PANEL, floats(op.target) + (row + done) * op.target_stride
-            if op.kind == Kind.LINEAR_ACTIVATE and state.gated:
+            if gated:
                 value = _activate(load(sums), state.activation) * load(sums + LANES)
                 store_at(target, index * LANES, value, op.size, op.narrow)
                 continue

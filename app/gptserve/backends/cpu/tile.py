@@ -15,15 +15,14 @@ from numba.core import cgutils
 from gptserve.backends.cpu.dots import dot_bytes, dot_pairs
 from gptserve.backends.cpu.language import (
     FLOATS,
-    I32,
     I64,
     INT,
     Builder,
     Pointer,
     Value,
-    call,
     emitter,
     kernel,
+    prefetch,
 )
 from gptserve.backends.cpu.quantizing import GROUP_WORDS, INPUT_STEP, WEIGHT_STEP
 from gptserve.backends.cpu.records import Format
@@ -150,10 +149,8 @@ class _Tile:
     def _weights(self, word: Value, kind: Value) -> dict[int, Value]:
         """One row of the panel. Reading it asks for a row's worth of what lies ahead."""
         builder = self.builder
-        for_reading, into_l2, data = I32(0), I32(2), I32(1)
         for line in range(0, PANEL, LINE):
-            ahead = self.at(self.ahead, builder.mul(word, self.ahead_step), I64(line))
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, for_reading, into_l2, data)
+            prefetch(builder, self.at(self.ahead, builder.mul(word, self.ahead_step), I64(line)))
         return {
             c: read(builder, self.at(self.panel, builder.mul(word, I64(PANEL)), I64(c)), kind)
             for c in COLUMNS

@@ -1,6 +1,5 @@
 """What the kernels work in: their state, a step's tables, the KV pool and the helper threads."""
 
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from gptserve.backends.cpu import attention, sampler
 from gptserve.backends.cpu.compilation import compiled_replay
+from gptserve.backends.cpu.crew import Crew
 from gptserve.backends.cpu.memory import Arena, address, round_up
 from gptserve.backends.cpu.packing import Packed, depth_of
 from gptserve.backends.cpu.quantizing import GROUP
@@ -94,15 +94,7 @@ class Workspace:
         self._address = address(state)
         self._step_threads = state["threads"]
         self._ops: NDArray[np.void] | None = None
-
-        self._closed = False
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
-        self._helpers = [
-            threading.Thread(target=self._help, args=(thread,), name=f"gptserve-cpu-{thread}", daemon=True)
-            for thread in range(1, threads)
-        ]
-        for helper in self._helpers:
-            helper.start()
+        self._crew = Crew(self._address, threads)
 
     def step(self, program: Program, chunks: Sequence[Chunk]) -> list[Pick]:
         self.tables.fill(chunks)
@@ -114,23 +106,9 @@ class Workspace:
         replay = compiled_replay()  # not sooner, since memory is at its peak while a model is being loaded
         if ops is not self._ops:
             self._ops, self._state["ops"], self._state["op_count"] = ops, address(ops), len(ops)
-        alarms = self._alarms[:helpers]
-        self._step_threads[0] = 1 + len(alarms)
-        for alarm in alarms:
-            if not alarm.is_set():
-                alarm.set()
+        self._step_threads[0] = 1 + min(helpers, len(self._crew))
+        self._crew.wake(helpers)
         replay(self._address, 0)
 
     def close(self) -> None:
-        self._closed = True
-        for alarm, helper in zip(self._alarms, self._helpers, strict=True):
-            alarm.set()
-            helper.join()
-
-    def _help(self, thread: int) -> None:
-        alarm = self._alarms[thread - 1]
-        while alarm.wait():
-            alarm.clear()
-            if self._closed:
-                return
-            compiled_replay()(self._address, thread)
+        self._crew.close()
