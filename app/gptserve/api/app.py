@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
+from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 
 from gptserve.api import attention, generate, metrics, openai_chat, openai_completions, tokens
@@ -16,7 +17,7 @@ from gptserve.api.access import AccessLog
 from gptserve.api.doorbell import Doorbell
 from gptserve.api.errors import ERROR_RESPONSES, STATUSES, Backoff, error_response
 from gptserve.api.guard import Guard
-from gptserve.api.intake import Engines
+from gptserve.api.intake import Holding, use_engine
 from gptserve.api.settings import ServerSettings
 from gptserve.api.workrooms import Workrooms
 from gptserve.engine.catalog import Catalog
@@ -26,6 +27,7 @@ from gptserve_model.model import ModelInfo
 
 PLAYGROUND = Path(__file__).with_name("playground")
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False)  # a trace holds the query string
 PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
     "cache-control": "no-cache",
@@ -53,7 +55,9 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
         yield
         app.state.workrooms.close()
 
-    app = FastAPI(title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None)
+    app = FastAPI(
+        title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None, telemetry=NO_TELEMETRY
+    )
     app.state.catalog, app.state.metrics = catalog, metrics.Metrics(catalog)
     app.state.backoff = Backoff()
     for module in (generate, openai_completions, openai_chat, tokens, attention, metrics):
@@ -86,8 +90,8 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
         return {"object": "list", "data": [_card(engine.model) for engine in catalog.current()]}
 
     @app.get("/v1/models/{name:path}", responses=ERROR_RESPONSES)
-    async def model(name: str, engines: Engines) -> dict[str, Any]:
-        return _card(engines(name, True).model)
+    async def model(name: str, http: Request) -> dict[str, Any]:
+        return _card(use_engine(http, name, any_name=True).model)
 
     files = {path.name: path for path in PLAYGROUND.iterdir()}
 
@@ -103,6 +107,7 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
 
     # The last one added sees a request first.
     public = frozenset(["/", "/health", *(f"/playground/{name}" for name in files)])
+    app.add_middleware(Holding)
     app.add_middleware(Guard, settings, public)
     if settings.cors_origin:
         app.add_middleware(

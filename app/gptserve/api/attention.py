@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake import Engines, body_schema, read_body, workrooms
+from gptserve.api.intake import body_schema, read_body, use_engine, workrooms
 from gptserve.backends.attention_maps import attention_maps
 from gptserve.engine.admission import prompt_ids
 from gptserve.engine.engine import Engine
@@ -28,10 +28,10 @@ class AttentionBody(BaseModel):
 
 
 @router.post("/attention", openapi_extra=body_schema(AttentionBody, {"prompt": "ROMEO:", "layers": [0]}))
-async def attention(http: Request, engines: Engines) -> Response:
+async def attention(http: Request) -> Response:
     """`{"tokens", "attention"}`, where attention is [layer][head][query][key]."""
     body = await read_body(http, AttentionBody)
-    engine = engines(body.model, False)
+    engine = use_engine(http, body.model, any_name=False)
     text = await workrooms(http).maps.run(lambda: _as_json(engine, body))
     return Response(text, media_type="application/json")
 

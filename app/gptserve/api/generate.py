@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, ServedOptions, body_schema, prepare_requests, read_body
+from gptserve.api.intake import ServedOptions, body_schema, prepare_requests, read_body, use_engine
 from gptserve.api.reply import Reply
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
@@ -35,12 +35,12 @@ class NativeDialect:
 @router.post(
     "/generate", openapi_extra=body_schema(PromptBody), responses={200: {"model": Completion, **EVENT_STREAM}}
 )
-async def generate(http: Request, engines: Engines) -> Response:
+async def generate(http: Request) -> Response:
     """Continue a prompt. `"stream": true` or `Accept: text/event-stream` gives server-sent events."""
     body = await read_body(http, PromptBody)
     return await _reply(
         http,
-        engines(body.model, False),
+        use_engine(http, body.model, any_name=False),
         body,
         body.stream or "text/event-stream" in http.headers.get("accept", ""),
     )
@@ -61,13 +61,13 @@ def _query_schema() -> dict[str, Any]:
 @router.get(
     "/generate", openapi_extra=_query_schema(), response_class=Response, responses={200: EVENT_STREAM}
 )
-async def generate_for_event_source(http: Request, engines: Engines) -> Response:
+async def generate_for_event_source(http: Request) -> Response:
     """The same stream, for a browser's EventSource."""
     if "last-event-id" in http.headers:  # it reconnects after every stream, until it is told 204
         return Response(status_code=204)
     values = {**http.query_params, "stop": http.query_params.getlist("stop")}
     body = validate(PromptBody, values)
-    return await _reply(http, engines(body.model, False), body, stream=True)
+    return await _reply(http, use_engine(http, body.model, any_name=False), body, stream=True)
 
 
 async def _reply(http: Request, engine: Engine, body: PromptBody, stream: bool) -> Response:

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from fastapi import Depends, HTTPException
+from fastapi import HTTPException
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gptserve.api.workrooms import BULK_BYTES, Workrooms
 from gptserve.engine.engine import Engine
@@ -74,13 +75,21 @@ def body_schema(kind: type[BaseModel], example: object = EXAMPLE) -> dict[str, A
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
-async def _engines(http: HttpRequest) -> AsyncIterator[Callable[[str | None, bool], Engine]]:
+class Holding:
+    """Releases what a request holds when its response has ended. A dependency would cost far more."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope["gptserve.held"]:
+            await self._app(scope, receive, send)
+
+
+def use_engine(http: HttpRequest, name: str | None, any_name: bool) -> Engine:
     """`Catalog.use`, for as long as the response lasts."""
-    with ExitStack() as held:
-        yield lambda name, any_name: held.enter_context(http.app.state.catalog.use(name, any_name))
-
-
-Engines = Annotated[Callable[[str | None, bool], Engine], Depends(_engines)]
+    engine: Engine = http.scope["gptserve.held"].enter_context(http.app.state.catalog.use(name, any_name))
+    return engine
 
 
 def workrooms(http: HttpRequest) -> Workrooms:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, body_schema, prepare_requests, read_body
+from gptserve.api.intake import body_schema, prepare_requests, read_body, use_engine
 from gptserve.api.openai_common import OpenAiBody, OpenAiDialect
 from gptserve.api.reply import Reply
 from gptserve.backends.settings import MAX_LOGPROBS
@@ -76,10 +76,10 @@ class ChatDialect(OpenAiDialect):
 
 
 @router.post("/chat/completions", openapi_extra=body_schema(ChatBody, EXAMPLE))
-async def chat_completions(http: Request, engines: Engines) -> Response:
+async def chat_completions(http: Request) -> Response:
     """Answer a conversation, through the model's own chat template."""
     body = await read_body(http, ChatBody)
-    engine = engines(body.model, True)
+    engine = use_engine(http, body.model, any_name=True)
     return await prepare_requests(http, engine, body, lambda: _reply(engine, body))
 
 

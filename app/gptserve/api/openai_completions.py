@@ -8,7 +8,7 @@ from fastapi import Request as HttpRequest
 from pydantic import AliasChoices, Field, SkipValidation
 
 from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake import Engines, body_schema, prepare_requests, read_body
+from gptserve.api.intake import body_schema, prepare_requests, read_body, use_engine
 from gptserve.api.openai_common import MAX_CHOICES, OpenAiBody, OpenAiDialect
 from gptserve.api.reply import Reply
 from gptserve.engine.admission import is_batch
@@ -71,10 +71,10 @@ def _by_text(entry: TokenLogprob) -> dict[str, float | None]:
 
 
 @router.post("/completions", openapi_extra=body_schema(CompletionBody))
-async def completions(http: HttpRequest, engines: Engines) -> Response:
+async def completions(http: HttpRequest) -> Response:
     """Continue one prompt or several."""
     body = await read_body(http, CompletionBody)
-    engine = engines(body.model, True)
+    engine = use_engine(http, body.model, any_name=True)
     return await prepare_requests(http, engine, body, lambda: _reply(engine, body))
 
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, StrictInt
 
 from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake import Engines, body_schema, read_body, workrooms
+from gptserve.api.intake import body_schema, read_body, use_engine, workrooms
 from gptserve.engine.admission import check_ids
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.errors import TextError
@@ -28,10 +28,10 @@ class DetokenizeBody(BaseModel):
 
 
 @router.post("/tokenize", openapi_extra=body_schema(TokenizeBody, {"prompt": "ROMEO:"}))
-async def tokenize(http: Request, engines: Engines) -> Response:
+async def tokenize(http: Request) -> Response:
     """Text to `{"tokens"}`."""
     body = await read_body(http, TokenizeBody)
-    tokenizer = _tokenizer(engines(body.model, True).model)
+    tokenizer = _tokenizer(use_engine(http, body.model, any_name=True).model)
 
     def encode() -> str:
         ids = (
@@ -50,10 +50,10 @@ async def tokenize(http: Request, engines: Engines) -> Response:
 
 
 @router.post("/detokenize", openapi_extra=body_schema(DetokenizeBody, {"tokens": [30, 27]}))
-async def detokenize(http: Request, engines: Engines) -> dict[str, str]:
+async def detokenize(http: Request) -> dict[str, str]:
     """Token ids to `{"prompt"}`, with special tokens by name."""
     body = await read_body(http, DetokenizeBody)
-    model = engines(body.model, True).model
+    model = use_engine(http, body.model, any_name=True).model
 
     def decode() -> str:
         check_ids("tokens", body.tokens, model)
@@ -63,9 +63,9 @@ async def detokenize(http: Request, engines: Engines) -> dict[str, str]:
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(engines: Engines, model: str | None = None) -> dict[str, Any]:
+async def tokenizer_info(http: Request, model: str | None = None) -> dict[str, Any]:
     """The tokens that begin and end a text, and the chat template."""
-    info = engines(model, True).model
+    info = use_engine(http, model, any_name=True).model
     tokenizer, defaults = _tokenizer(info), info.defaults
     bos = None if defaults.bos_id is None else tokenizer.label(defaults.bos_id)
     eos = tokenizer.label(defaults.eos_ids[0]) if defaults.eos_ids else None

@@ -82,8 +82,8 @@ class Scheduler(Generic[S]):
             else:
                 others.append(sequence)
         budget = self._capacity.step_tokens - len(plan)
-        if plan:
-            budget = min(budget, max(self._block_size, self.tokens_beside_streams - len(plan)))
+        if plan:  # however long decoding takes, prompts get a fair share beside it
+            budget = min(budget, max(self._block_size, 3 * len(plan), self.tokens_beside_streams - len(plan)))
         return plan + self._prefills(others, budget) if others else plan
 
     def lend(self, sequence: S, tokens: int) -> int:
