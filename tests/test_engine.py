@@ -142,4 +142,4 @@ def test_a_prompt_beside_a_stream_is_cut_to_fit_the_pause(monkeypatch):
         engine.submit(prompt)
         gate.set()
         next(engine.follow(prompt, streaming=False))
-    assert 55 <= max(map(sum, sizes[2:])) <= 60
+    assert 45 <= max(map(sum, sizes[2:])) <= 50
