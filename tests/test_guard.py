@@ -139,6 +139,12 @@ def test_a_setting_that_could_never_match_is_refused(settings):
         ServerSettings(**settings)
 
 
+def test_an_empty_variable_does_not_quietly_mean_no_key(monkeypatch):
+    monkeypatch.setenv("GPTSERVE_API_KEY", "")
+    with pytest.raises(ValidationError, match="is empty"):
+        ServerSettings()
+
+
 def test_a_request_cannot_name_a_path_or_start_a_download(client, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps({"type": "null"}))
     for name in ("shakespeare", "openai-community/gpt2", "checkpoints/shakespeare.safetensors"):

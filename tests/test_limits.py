@@ -66,9 +66,10 @@ def test_the_body_limit_holds_with_or_without_a_length_and_before_it_is_sent(cli
         assert b" 413 " in raw.recv(100)
 
 
-def test_headers_that_never_end_are_cut_off(client):
+@pytest.mark.parametrize("before", [b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"])
+def test_headers_that_never_end_are_cut_off(client, before):
     with connect(client) as raw, pytest.raises(ConnectionError):
-        raw.sendall(b"GET /health HTTP/1.1\r\nCookie: ")
+        raw.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\n" + before + b"Cookie: ")
         for _ in range(1000):
             raw.sendall(b"x" * 65_536)
     assert client.get("/health", headers={"Cookie": "x" * 100_000}).status_code == 200
@@ -155,10 +156,15 @@ def test_huge_prompts_wait_their_turn_off_the_event_loop(monkeypatch):
         wait_until(lambda: busy)
         assert client.get("/health").status_code == 200
         assert client.post("/generate", json=ONE | {"prompt": "a" * 5000, "regex": "ab"}).status_code == 200
-        for _ in range(15):
-            stack.enter_context(post_raw(client, ONE | {"prompt": "a" * 100_001}))
-        wait_until(lambda: client.server.config.app.state.workrooms._bulk._held == 1 << 20)
+        others = [stack.enter_context(post_raw(client, ONE | {"prompt": "a" * 100_001})) for _ in range(15)]
+        line = client.server.config.app.state.workrooms._bulk
+        wait_until(lambda: line._held == 1 << 20)
         assert client.post("/generate", json=huge).status_code == 429
         assert len(busy) == 1
+        for other in others:
+            other.close()
+        client.get("/health")  # by which time the hang-ups have been seen
         release.set()
         assert b" 200 " in first.recv(100)
+        wait_until(lambda: line._held == 0)
+        assert len(busy) == 1

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptserve.backends.runner import Capacity
-from gptserve.engine.scheduler import Scheduler, Sequence
+from gptserve.engine.scheduler import Client, Scheduler, Sequence
 
 CONTEXT, BLOCK = 12, 4
 
@@ -14,6 +14,7 @@ class Simulation:
 
     def __init__(self, capacity):
         self.capacity, self.scheduler = capacity, Scheduler(capacity)
+        self.many = Client()
         self.slots, self.remaining, self.computed, self.steps = {}, {}, 0, 0
 
     def arrive(self, prompt, new_tokens, common=0, scored=False):
@@ -21,7 +22,7 @@ class Simulation:
         own = [1 + self.steps % 3] * prompt
         sequence = Sequence(([0] * common + own)[:prompt], CONTEXT)
         sequence.first_draw = 0 if scored and prompt <= CONTEXT else sequence.first_draw
-        sequence.client = "many" if common % 2 and common < 9 else sequence.client
+        sequence.client = self.many if common % 2 and common < 9 else sequence.client
         self.remaining[sequence] = new_tokens
         self.scheduler.waiting.append(sequence)
         return sequence
@@ -153,9 +154,29 @@ def test_a_client_who_fills_the_batch_makes_room_for_others_and_then_gets_it_bac
     world = Simulation(Capacity(BLOCK, 30, 4, step_tokens=50))
     crowd = [world.arrive(1, 10) for _ in range(8)]
     for sequence in crowd:
-        sequence.client = "greedy"
+        sequence.client = world.many
     world.step()
     others = [world.arrive(2, 2) for _ in range(2)]
     for _ in range(2):
         assert {sequence for sequence, _ in world.step()} == {*crowd[:2], *others}
     assert {sequence for sequence, _ in world.step()} == set(crowd[:4])
+
+
+def test_nobody_is_paused_for_a_request_that_would_still_not_fit():
+    world = Simulation(Capacity(BLOCK, 4, 2, step_tokens=50, cache_blocks=4))
+    crowd = [world.arrive(5, 3, common=5) for _ in range(4)]
+    world.step()
+    large = world.arrive(12, 1)
+    order = [{sequence for sequence, _ in world.step()} for _ in range(6)]
+    assert world.scheduler.preemptions == 0
+    assert order[0] == set(crowd[:2])
+    assert next(one for one in order if one - set(crowd[:2])) == {large}
+
+
+def test_many_long_prompts_of_one_client_take_one_turn():
+    world = Simulation(Capacity(BLOCK, 30, 8, step_tokens=2, cache_blocks=30))
+    for _ in range(6):
+        world.arrive(12, 1, common=7)
+    world.step()
+    short = world.arrive(2, 1)
+    assert world.step() == [(short, 2)]

@@ -32,7 +32,7 @@ async def attention(http: Request) -> Response:
     """`{"tokens", "attention"}`, where attention is [layer][head][query][key]."""
     body = await read_body(http, AttentionBody)
     engine = use_engine(http, body.model, any_name=False)
-    text = await workrooms(http).maps.run(lambda: _as_json(engine, body))
+    text = await workrooms(http).maps.run(http, lambda: _as_json(engine, body))
     return Response(text, media_type="application/json")
 
 

@@ -7,23 +7,22 @@ IDLE_SECONDS = 75  # longer than clients keep idle connections, so that they clo
 
 
 class Connection(HttpToolsProtocol):
-    _head_bytes: int | None = 0  # None while a body is being read
+    _head_bytes = 0  # since the last part that was not headers; trailers are headers too
     _last_seen: tuple[object, float] = (None, 0.0)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
+    def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_message_complete()
+        super().on_body(body)
 
     def drop_if_idle(self, now: float) -> None:
         """Outside a request, a client gets IDLE_SECONDS to send the next one or to take more of an answer."""

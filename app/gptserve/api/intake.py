@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gptserve.api.workrooms import BULK_BYTES, Workrooms
+from gptserve.api.workrooms import BULK_BYTES, SMALL_BYTES, Workrooms, size_of
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
 from gptserve.engine.options import MAX_DEPTH, TOO_DEEP, GenerationOptions, is_too_deep
@@ -47,7 +47,7 @@ async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
     http.state.body_bytes = len(body)
     if len(body) <= BULK_BYTES:  # parsing this much takes less than handing it over
         return _parse(body, kind)
-    return await workrooms(http).by_size(len(body), lambda: _parse(body, kind))
+    return await workrooms(http).by_size(http, lambda: _parse(body, kind))
 
 
 def _parse(body: bytearray, kind: type[Body]) -> Body:
@@ -102,6 +102,6 @@ async def prepare_requests(
 ) -> Result:
     """Tokenizing a long prompt, or compiling any grammar, must not hold up other streams."""
     engine.check_room(1)  # so that an overloaded server spends nothing on what it will refuse
-    size = getattr(http.state, "body_bytes", len(http.scope["query_string"])) * getattr(body, "n", 1)
+    many = size_of(http) * getattr(body, "n", 1) > SMALL_BYTES
     constrained = body.json_schema is not None or body.regex or getattr(body, "response_format", None)
-    return await workrooms(http).by_size(size, prepare, slow=bool(constrained))
+    return await workrooms(http).by_size(http, prepare, slow=many or bool(constrained))

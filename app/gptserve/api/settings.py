@@ -1,5 +1,6 @@
 """The options of `gptserve serve`, each also a GPTSERVE_ environment variable."""
 
+import os
 import re
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ class ServerSettings(RunnerSettings):
     @field_validator("api_key")
     @classmethod
     def _a_header_can_hold_it(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None and os.environ.get("GPTSERVE_API_KEY") == "":  # as when a secret was not found
+            raise ValueError("the variable GPTSERVE_API_KEY is empty; set it, or unset it to serve with none")
         if key is None:
             return None
         if not re.fullmatch(r"[!-~][ -~]*", text := key.get_secret_value().strip()):  # a file's has a newline

@@ -42,9 +42,7 @@ async def tokenize(http: Request) -> Response:
         return to_json({"tokens": ids, "count": len(ids)})
 
     try:
-        return Response(
-            await workrooms(http).by_size(http.state.body_bytes, encode), media_type="application/json"
-        )
+        return Response(await workrooms(http).by_size(http, encode), media_type="application/json")
     except TextError as error:
         raise InvalidRequestError("prompt", str(error)) from None
 
@@ -59,7 +57,7 @@ async def detokenize(http: Request) -> dict[str, str]:
         check_ids("tokens", body.tokens, model)
         return _tokenizer(model).decode(body.tokens)
 
-    return {"prompt": await workrooms(http).by_size(http.state.body_bytes, decode)}
+    return {"prompt": await workrooms(http).by_size(http, decode)}
 
 
 @router.get("/tokenizer_info")

@@ -10,7 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from gptserve.engine.errors import QueueFullError
+from fastapi import Request
+
+from gptserve.engine.errors import InvalidRequestError, QueueFullError
 from gptserve.engine.heap import trim_heap
 
 SMALL_BYTES, BULK_BYTES = 2000, 64 << 10
@@ -22,14 +24,18 @@ Result = TypeVar("Result")
 class Workroom:
     def __init__(self, work: str, threads: int, room: int, prepare: Callable[[], None] | None = None) -> None:
         self._work, self._room, self._held = work, room, 0
+        self._idle_threads = asyncio.Semaphore(threads)
         self.threads = ThreadPoolExecutor(threads, "gptserve-work", prepare)
 
-    async def run(self, job: Callable[[], Result], size: int = 1) -> Result:
+    async def run(self, http: Request, job: Callable[[], Result], size: int = 1) -> Result:
         if self._held >= self._room:
             raise QueueFullError(f"too many {self._work} are waiting; try again")
         self._held += size
         try:
-            return await asyncio.get_running_loop().run_in_executor(self.threads, job)
+            async with self._idle_threads:
+                if await http.is_disconnected():
+                    raise InvalidRequestError(None, "the client has left")
+                return await asyncio.get_running_loop().run_in_executor(self.threads, job)
         finally:
             self._held -= size
 
@@ -42,15 +48,21 @@ class Workrooms:
         self._bulk = Workroom("large requests", 1, MAX_WAITING_BYTES)
         self.maps = Workroom("attention maps", 1, MAX_WAITING_MAPS, _lower_priority)
 
-    async def by_size(self, size: int, job: Callable[[], Result], slow: bool = False) -> Result:
-        """Do a job on this many bytes: at once if it is small and not `slow`."""
+    async def by_size(self, http: Request, job: Callable[[], Result], slow: bool = False) -> Result:
+        """Do a job on a request's text: at once if it is small and not `slow`."""
+        size = size_of(http)
         if size > BULK_BYTES:
-            return await self._bulk.run(partial(_tidily, job), min(size, MAX_WAITING_BYTES // 16))
-        return await self._ordinary.run(job) if slow or size > SMALL_BYTES else job()
+            return await self._bulk.run(http, partial(_tidily, job), min(size, MAX_WAITING_BYTES // 16))
+        return await self._ordinary.run(http, job) if slow or size > SMALL_BYTES else job()
 
     def close(self) -> None:
         for room in (self._ordinary, self._bulk, self.maps):
             room.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def size_of(http: Request) -> int:
+    """Of the body once it has been read, or else of the query."""
+    return int(getattr(http.state, "body_bytes", len(http.scope["query_string"])))
 
 
 def _tidily(job: Callable[[], Result]) -> Result:

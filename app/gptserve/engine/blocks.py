@@ -40,6 +40,10 @@ class BlockPool:
         """Whether sharing this key's block would leave as many blocks available."""
         return key in self._block_of and self._holders[self._block_of[key]] > 0
 
+    def held_once(self, blocks: list[int]) -> int:
+        """How many of them one release would make available."""
+        return sum(self._holders[block] == 1 for block in blocks)
+
     def share(self, key: bytes) -> int | None:
         """Hold the block that has this key, if one has."""
         if (block := self._block_of.get(key)) is not None:

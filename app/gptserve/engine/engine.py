@@ -14,7 +14,7 @@ from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.engine.runs import add_runs
-from gptserve.engine.scheduler import Scheduler
+from gptserve.engine.scheduler import Client, Scheduler
 from gptserve.engine.speculation.speculator import Speculator
 from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
@@ -68,7 +68,7 @@ class Engine:
 
     def submit(self, *requests: Request) -> None:
         """Start one client's requests, all or none. Their output arrives in their mailboxes."""
-        now, client = time.perf_counter(), object()
+        now, client = time.perf_counter(), Client()
         with self._lock:
             self.check_room(len(requests))
             for request in requests:

@@ -18,6 +18,13 @@ LOOKED_AT = 512  # of the queue; the Python API can put any number in it
 
 
 @dataclass(eq=False)
+class Client:
+    """Whoever asked for some sequences together. Turns and places are shared out by client."""
+
+    due_since: int = 0  # the step from which it has been waiting for its turn
+
+
+@dataclass(eq=False)
 class Sequence:
     tokens: list[int]
     context: int
@@ -28,8 +35,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # of its first blocks, which others may hold too
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, as far as they were needed
-    client: object = field(default_factory=object)  # the same for sequences that were asked for together
-    due_since: int = 0  # the step from which it has been waiting for its turn
+    client: Client = field(default_factory=Client)
+    due_since: int = 0  # orders one client's sequences
 
     def __post_init__(self) -> None:
         self.window_start = max(0, len(self.tokens) - self.context)
@@ -104,7 +111,7 @@ class Scheduler(Generic[S]):
         size = self._block_size
         writing: set[int] = set()  # published blocks that this step adds to
         spare_draws = self._capacity.draws - len(self.running)  # each sequence has one of its own
-        for sequence in sorted(sequences, key=lambda s: s.due_since):
+        for sequence in sorted(sequences, key=lambda s: (s.client.due_since, s.due_since)):
             if budget == 0:
                 break
             wanted, start = self._skip_shared(sequence, writing), sequence.tokens_computed
@@ -116,7 +123,7 @@ class Scheduler(Generic[S]):
                 writing.add(sequence.blocks[index])
                 self.pool.filled[sequence.blocks[index]] = min(size, start + count - index * size)
             if count > undrawn or not plan:  # one that only got the leftovers keeps its place in line
-                sequence.due_since = self._step + 2
+                sequence.due_since = sequence.client.due_since = self._step + 2
             plan.append((sequence, count))
             budget -= count
         return plan
@@ -149,10 +156,15 @@ class Scheduler(Generic[S]):
                 self.running.append(sequence)
                 places[sequence.client] += 1
                 continue
-            ((greediest, most),) = places.most_common(1)
-            if most < places[sequence.client] + 2:
+            ((greediest, _),) = places.most_common(1)
+            surplus = [one for one in self.running if one.client is greediest][places[sequence.client] + 1 :]
+            if not surplus or self._lacking(sequence) > sum(
+                self.pool.held_once(one.blocks) for one in surplus
+            ):
+                self.waiting.remove(sequence)
+                self.waiting.appendleft(sequence)  # so that the room which comes free is kept for it
                 return
-            self._preempt(next(one for one in reversed(self.running) if one.client is greediest))
+            self._preempt(surplus[-1])
             places[greediest] -= 1
 
     def _preempt(self, sequence: S) -> None:
@@ -160,11 +172,16 @@ class Scheduler(Generic[S]):
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
+    def _lacking(self, sequence: S) -> int:
+        """How many more blocks would have to be available for it to be admitted."""
+        shared = sum(map(self.pool.in_use, self._keys(sequence, sequence.first_draw)))
+        return -(-sequence.window // self._block_size) - shared - self.pool.available
+
     def _admit(self, sequence: S) -> bool:
         """Give it blocks if there are enough, sharing those that hold no token whose logits it wants."""
-        pool, keys = self.pool, self._keys(sequence, sequence.first_draw)
-        if -(-sequence.window // self._block_size) - sum(map(pool.in_use, keys)) > pool.available:
+        if self._lacking(sequence) > 0:
             return False
+        pool, keys = self.pool, self._keys(sequence, sequence.first_draw)
         found = [pool.share(key) for key in keys]  # first, or taking one could evict another
         for key, block in zip(keys, found, strict=True):
             sequence.blocks.append(pool.take() if block is None else block)
@@ -172,6 +189,7 @@ class Scheduler(Generic[S]):
         if sequence.tokens_cached is None:
             sequence.tokens_cached = (len(found) - found.count(None)) * self._block_size
         sequence.published, sequence.due_since = len(keys), self._step
+        sequence.client.due_since = max(sequence.client.due_since, self._step)
         return self._reserve(sequence, sequence.window)
 
     def _grow_running(self) -> None:

@@ -54,6 +54,8 @@ class CudaRunner:
         while self._sizes[-1] < capacity.step_tokens:
             self._sizes.append(min(2 * self._sizes[-1], capacity.step_tokens))
         span_rows = attention_tile(group, config.head_size, precision.itemsize)["QUERIES"] // group
+        # A row that overflows spoils its span, which must not reach into a block that others may share.
+        span_rows = 1 << span_rows.bit_length() - 1
         layouts = [Layout.plan(config, capacity, rows, span_rows) for rows in self._sizes]
 
         with if_memory_runs_out(FOR_WEIGHTS):
