@@ -22,6 +22,7 @@ STEP_WORK = 8 * 10**9
 MAX_STEP_TOKENS = 2048
 RUN_WORK = 15 * 10**7  # two or three milliseconds, which is how long a token may wait for the rest of its run
 MAX_RUN_ROWS = 512
+READY_TOKENS = 192
 DRAFT_PARAMETERS = 8 * 10**6  # a smaller model stays in cache, where reading fewer bytes gains little
 
 
@@ -46,9 +47,13 @@ class CpuRunner:
         self._program = record(config, weights, self.capacity)
         self._space = Workspace(config, weights, self.capacity, threads)
         self.pool = self._space.pool
+        self._touched = 0  # blocks
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        return self._space.step(self._program, chunks)
+        picks = self._space.step(self._program, chunks)
+        if len(chunks[0].tokens) <= len(chunks[0].draws):  # not while a first token is being waited for
+            self._touch_ahead(chunks[-1].blocks[-1])
+        return picks
 
     def drafter(self) -> Step | None:
         """One client is bound by memory bandwidth, and an int8 copy nearly always picks the same token."""
@@ -63,3 +68,10 @@ class CpuRunner:
 
     def close(self) -> None:
         self._space.close()
+
+    def _touch_ahead(self, block: int) -> None:
+        """Take the memory of the next prompt's blocks now. In a VM, new pages take milliseconds."""
+        end = min(block + 1 + READY_TOKENS // PANEL, self.capacity.cache_blocks)
+        if end > self._touched:
+            self.pool.view(np.int32).reshape(self.capacity.blocks, -1)[self._touched : end, ::1024] |= 0
+            self._touched = end
