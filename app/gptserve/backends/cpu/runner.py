@@ -47,6 +47,7 @@ class CpuRunner:
         self._program = record(config, weights, self.capacity)
         self._space = Workspace(config, weights, self.capacity, threads)
         self.pool = self._space.pool
+        self._pages = self.pool.view(np.int32).reshape(capacity.blocks, -1)[:, ::1024]  # a word of each
         self._touched = 0  # blocks
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
@@ -73,5 +74,5 @@ class CpuRunner:
         """Take the memory of the next prompt's blocks now. In a VM, new pages take milliseconds."""
         end = min(block + 1 + READY_TOKENS // PANEL, self.capacity.cache_blocks)
         if end > self._touched:
-            self.pool.view(np.int32).reshape(self.capacity.blocks, -1)[self._touched : end, ::1024] |= 0
+            self._pages[self._touched : end] |= 0
             self._touched = end
