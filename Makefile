@@ -1,6 +1,7 @@
 # Each target creates .venv on first use, from the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 GPU_TESTS := -m 'gpu and not network' --numprocesses auto --maxprocesses 8
 
 .PHONY: serve test test-slow test-gpu gpu-check soak lint lock
@@ -51,13 +52,14 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	@echo "Installing into .venv, once. Most of the wait is torch."
+	@$(PIP) .
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(PIP) '.[dev]'
 	touch $@ .venv/.runtime
 
 .venv/.harness: .venv/.dev
-	$(BIN)/pip install --constraint constraints.txt --editable '.[harness,ray]'
+	$(PIP) '.[harness,ray]'
 	touch $@
