@@ -17,7 +17,6 @@ from gptserve.api.guard import is_loopback
 from gptserve.api.logs import logging_to_stderr
 from gptserve.api.settings import ServerSettings
 from gptserve.engine.catalog import Catalog
-from gptserve.engine.heap import trim_heap
 from gptserve.engine.startup import open_catalog
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
@@ -74,8 +73,6 @@ def serve(model: str | None, settings: ServerSettings, importing: ImportSettings
         bind(settings.host, settings.port) as listener,
         open_catalog(model, importing, settings, settings.max_queue) as catalog,
     ):
-        gc.collect()
-        trim_heap()
         gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)

@@ -78,7 +78,7 @@ class Request(Sequence):
         if scored == len(picks):
             return None
         # A right guess is a token whose KV and whose own pick are there already.
-        right = next((n for n, guess in enumerate(ahead) if guess != tokens[n]), len(ahead)) if ahead else 0
+        right = next((n for n, guess in enumerate(ahead) if guess != tokens[n]), len(ahead))
         return self._add(picks[scored : scored + right + 1]) if self._limit else self._nothing()
 
     def empty_answer(self) -> Completion | None:
