@@ -12,7 +12,6 @@ import httpx
 import httpx_sse
 import pytest
 import ray
-from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 
 import gptserve
@@ -30,20 +29,28 @@ def bring_loopback_up():
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def replica_processes():
+def replicas():
     details = serve.context._get_global_client().get_serve_details()
-    replicas = details["applications"]["default"]["deployments"]["gptserve"]["replicas"]
-    return {replica["pid"] for replica in replicas if replica["state"] == "RUNNING"}
+    known = details["applications"]["default"]["deployments"]["gptserve"]["replicas"]
+    return [replica for replica in known if replica["state"] == "RUNNING"]
 
 
-def readings(client, name):
-    """A metric from each replica that answers. Their start times tell them apart."""
-    found = {}
-    for _ in range(40):
-        families = text_string_to_metric_families(client.get("/metrics").text)
-        values = {sample.name: sample.value for family in families for sample in family.samples}
-        found[values["process_start_time_seconds"]] = values[name]
-    return list(found.values())
+def replica_processes():
+    return {replica["pid"] for replica in replicas()}
+
+
+def readings(read):
+    """`read` of each replica's engine, sorted. They are asked directly, since the proxy avoids a busy one."""
+
+    def ask(_):
+        return read(*serve.get_replica_context().servable_object._catalog.current())
+
+    actors = [ray.get_actor(replica["actor_name"], namespace="serve") for replica in replicas()]
+    return sorted(ray.get([actor.__ray_call__.remote(ask) for actor in actors]))
+
+
+def running():
+    return readings(lambda engine: len(engine.scheduler.running))
 
 
 def check_two_replicas(client):
@@ -53,18 +60,19 @@ def check_two_replicas(client):
         answers = list(pool.map(lambda _: client.post("/generate", json=SEEDED).json(), range(40)))
     assert answers == [answers[0]] * 40
     assert answers[0]["token_ids"] == expected.token_ids
-    generated = readings(client, "gptserve_generated_tokens_total")
+    generated = readings(lambda engine: engine.statistics.generated_tokens)
     assert len(generated) == 2 and min(generated) > 0 and sum(generated) == 40 * 200
+    assert "gptserve_generated_tokens_total" in client.get("/metrics").text
     assert client.post("/generate", json=SEEDED, headers={"Authorization": ""}).status_code == 401
 
     with httpx_sse.connect_sse(client, "POST", "/generate", json=ENDLESS) as source:
         events = source.iter_sse()
         assert all(next(events).json()["token_ids"] for _ in range(5))
-        assert sorted(readings(client, "gptserve_requests_running")) == [0, 1]
-    wait_until(lambda: readings(client, "gptserve_requests_running") == [0, 0])
+        assert running() == [0, 1]
+    wait_until(lambda: running() == [0, 0])
     with pytest.raises(httpx.ReadTimeout):
         client.post("/generate", json=ENDLESS, timeout=0.5)
-    wait_until(lambda: readings(client, "gptserve_requests_running") == [0, 0])
+    wait_until(lambda: running() == [0, 0])
 
     victim = min(replica_processes())
     os.kill(victim, signal.SIGKILL)
