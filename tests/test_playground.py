@@ -61,6 +61,24 @@ def test_output_streams_as_text_and_shows_alternatives(page):
     expect(page.locator("#tip .picked")).to_have_text("c100.0%")
 
 
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_each_token_shows_its_own_text_however_events_group_them(page, size):
+    pieces = [(" so", "so"), (" \\xe9", " "), ("\\x9b", ""), ("\\xaa", "雪"), (" ", " "), ("<|tool|>", "")]
+    pieces += [("\\xe9", ""), ("\\x9b\\xaa!", "雪!"), ("\\xff", "\ufffd"), ("\\", "\\"), (" so", " so")]
+    events = [
+        {
+            "text": "".join(text for _, text in pieces[at : at + size]),
+            "logprobs": [{"token": label, "logprob": -1, "top": []} for label, _ in pieces[at : at + size]],
+        }
+        for at in range(0, len(pieces), size)
+    ]
+    stream = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"])
+    page.route("**/generate", lambda route: route.fulfill(body=stream))
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".token")).to_have_count(len(pieces))
+    assert page.locator(".token").all_text_contents() == [text for _, text in pieces]
+
+
 def test_stop_ends_the_work(page, client):
     page.get_by_label("New tokens").fill("30000")
     page.get_by_role("button", name="Generate").click()

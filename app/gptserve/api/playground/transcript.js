@@ -4,6 +4,7 @@ const output = document.getElementById("output");
 const tip = document.getElementById("tip");
 const entries = new WeakMap();
 let chosen = null;
+let decoder = null;
 
 export const visible = (token) => token.replaceAll("\n", "↵").replaceAll(" ", "·");
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -18,17 +19,28 @@ export function clear() {
 }
 
 export function addTurn(role, given = "") {
+  decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   const turn = add(output, "div", `turn ${role}`);
   add(turn, "span", role === "user" ? "" : "given", given);
   return turn;
 }
 
-// `scored` is [{token, logprob, top}]. Where tokens are parts of a character, the last one shows it whole.
+// The characters that a token completes. Its label writes the bytes of a split character as \xNN.
+function completed(label) {
+  const parts = label.split(/\\x([89a-f][0-9a-f])/);
+  const bytes = parts.flatMap((part, n) => (n % 2 ? [parseInt(part, 16)] : [...new TextEncoder().encode(part)]));
+  return decoder.decode(Uint8Array.from(bytes), { stream: true });
+}
+
+// `scored` is [{token, logprob, top}], and `text` is what these tokens add. A text's first token may
+// lose a space, and a special token adds nothing.
 export function addTokens(turn, text, scored) {
   const following = output.scrollHeight - output.scrollTop < output.clientHeight + 40;
-  const spelled = scored.map((entry) => entry.token).join("") === text;
   scored.forEach((entry, index) => {
-    const span = add(turn, "span", "token", spelled ? entry.token : index === scored.length - 1 ? text : "");
+    const whole = completed(entry.token);
+    const own = [whole, whole.replace(/^ /, ""), ""].find((piece) => text.startsWith(piece));
+    const span = add(turn, "span", "token", index === scored.length - 1 ? text : own);
+    text = text.slice(own.length);
     span.style.setProperty("--surprise", Math.min(1, -entry.logprob / 5));
     entries.set(span, entry);
   });
