@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import openai
 import pytest
@@ -87,6 +88,27 @@ def test_echo_scores_the_prompt(sdk, length, extra):
     assert scores.text_offset == list(range(length + 1))
     (chunk,) = sdk.completions.create(**options, max_tokens=0, stream=True)
     assert chunk.choices[0].logprobs.token_logprobs == scores.token_logprobs[:-1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("echo", [False, True])
+def test_offsets_count_characters_of_the_text(echo, stream):
+    options = {"model": "any", "prompt": "é" + END_OF_TEXT + "a", "max_tokens": 6, "logprobs": 0}
+    with serving(reciting_model("xxxb雪cd")) as client:
+        answer = sdk_of(client).completions.create(**options, echo=echo, stream=stream)
+        choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
+    offsets = [offset for choice in choices for offset in choice.logprobs.text_offset]
+    assert offsets == [0, 0, 1, 14] * echo + [15, 16, 16, 16, 17, 18]
+
+
+def test_offsets_leave_out_a_bos_that_was_added_and_a_space_that_was_dropped():
+    tokenizer, prompt = Tokenizer(sentencepiece_style().to_str()), "the quick brown fox"
+    with serving(random_model(tokenizer, vocab_size=len(tokenizer.ids))) as client:
+        options = {"model": "any", "prompt": prompt, "max_tokens": 0, "logprobs": 0, "echo": True}
+        scores = sdk_of(client).completions.create(**options).choices[0].logprobs
+    assert scores.tokens[0] == "<s>" and scores.tokens[1].startswith(" ")
+    parts = [prompt[start:end] for start, end in pairwise([*scores.text_offset, len(prompt)])]
+    assert parts == ["", scores.tokens[1][1:], *scores.tokens[2:]]
 
 
 def test_a_prompt_is_never_cropped_to_be_scored(sdk):

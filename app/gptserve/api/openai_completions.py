@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -17,6 +17,8 @@ from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, TokenLogprob
+from gptserve.engine.text import TextStream
+from gptserve_model.model import ModelInfo
 
 router = APIRouter(prefix="/v1", responses=ERROR_RESPONSES)
 
@@ -35,31 +37,50 @@ class CompletionDialect(OpenAiDialect):
     ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
 
     def __init__(
-        self, model: str, body: OpenAiBody, requests: Sequence[Request], texts: list[str], echo: bool
+        self, model: ModelInfo, body: OpenAiBody, requests: Sequence[Request], texts: list[str], echo: bool
     ):
-        super().__init__(model, body)
+        super().__init__(model.name, body)
         self._requests = requests
         self._to_echo = dict(enumerate(texts)) if echo else {}
-        self._offsets = [0 if echo else len(text) for text in texts]
+        if body.logprobs is not None:
+            self._offsets = [
+                _Offsets(TextStream(model.tokenizer, () if echo else request.tokens, ()), text)
+                for request, text in zip(requests, texts, strict=True)
+            ]
 
     def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
-        text, entries = delta.text, delta.logprobs
-        if index in self._to_echo:
-            text = self._to_echo.pop(index) + text
-            entries = entries if entries is None else self._requests[index].prompt_logprobs + entries
-        return {"text": text, "logprobs": None if entries is None else self._logprobs(index, entries)}
-
-    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> object:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry.token)
-        return {
+        scored = self._requests[index].prompt_logprobs if index in self._to_echo else []
+        text = self._to_echo.pop(index, "") + delta.text
+        if delta.logprobs is None:
+            return {"text": text, "logprobs": None}
+        entries, offsets = scored + delta.logprobs, self._offsets[index]
+        logprobs = {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in entries],
-            "text_offset": offsets,
+            "text_offset": [*offsets.in_prompt(scored), *offsets.in_answer(delta.logprobs)],
         }
+        return {"text": text, "logprobs": logprobs}
+
+
+class _Offsets:
+    """Where tokens begin in a prompt and its answer. A label is no guide: it may spell out bytes."""
+
+    def __init__(self, stream: TextStream, prompt: str) -> None:
+        self._stream, self._prompt, self._end = stream, prompt, len(prompt)
+
+    def in_prompt(self, entries: list[TokenLogprob]) -> Iterator[int]:
+        at = 0
+        for entry in entries:
+            yield min(at, len(self._prompt))
+            named = self._prompt.startswith(entry.token, at)  # a special token is, unless it was added
+            at += len(self._stream.push(entry.id)) or named * len(entry.token)
+
+    def in_answer(self, entries: list[TokenLogprob]) -> Iterator[int]:
+        for entry in entries:
+            start, text = self._end, self._stream.push(entry.id)
+            self._end += len(text)
+            yield self._end - len(entry.token) if text.endswith(entry.token) else start
 
 
 def _by_text(entry: TokenLogprob) -> dict[str, float | None]:
@@ -91,5 +112,5 @@ def _reply(engine: Engine, body: CompletionBody) -> Response:
         texts += [
             prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
         ] * body.n
-    dialect = CompletionDialect(engine.model.name, options, requests, texts, body.echo)
+    dialect = CompletionDialect(engine.model, options, requests, texts, body.echo)
     return Reply(engine, requests, dialect, body.stream)
