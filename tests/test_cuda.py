@@ -84,6 +84,15 @@ def test_a_buckets_padding_writes_nothing():
     assert written.tolist() == list(range(128, 128 + 17))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter is NumPy
+def test_an_overflow_does_not_spoil_the_block_before_it():
+    model = random_model(heads=3, kv_heads=1, layers=2, tied=False)
+    model.weights["embedding.weight"][299] = torch.nan
+    with open_runner(model, "cuda") as runner:
+        runner.step([Chunk([*range(64), 299], 0, [0, 1], [GREEDY])])
+        assert runner.pool[:, :, :65].isfinite().all(-1).all(0).all(0).tolist() == [True] * 64 + [False]
+
+
 def test_a_layer_takes_five_launches():
     counts = []
     for layers in (1, 3):
