@@ -70,6 +70,7 @@ def test_a_running_request_finishes_on_the_old_weights(client, tmp_path):
         save(tmp_path, "first", "z")
         wait_until(lambda: said(client) == "zzz")
         old = [engine for engine in client.catalog.running() if engine not in client.catalog.current()]
+        assert 'gptserve_requests_running{model="first"} 1.0' in client.get("/metrics").text
         wanted = old[0].scheduler.running[0].generated + 50
         while len(text) < wanted:
             text += next(events).json()["text"]

@@ -60,11 +60,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engines = self._catalog.current()
-        for kind, readings in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+        for kind, readings, counted in (
+            (GaugeMetricFamily, GAUGES, self._catalog.running()),  # with old weights that are still in use
+            (CounterMetricFamily, COUNTERS, engines),
+        ):
             for name, meaning, read in readings:
                 family = kind(f"gptserve_{name}", meaning, labels=["model"])
-                for engine in engines:
-                    family.add_metric([engine.model.name], read(engine))
+                for model in sorted({engine.model.name for engine in counted}):
+                    family.add_metric([model], sum(read(one) for one in counted if one.model.name == model))
                 yield family
         for name, meaning, find in HISTOGRAMS:
             histograms = HistogramMetricFamily(f"gptserve_{name}", meaning, labels=["model"])
