@@ -62,9 +62,8 @@ def open_engine(model, backend="cpu", max_queue=None, limits=None, **settings):
     """`limits` lowers fields of the runner's capacity."""
     with open_runner(model, backend, **settings) as runner:
         runner.capacity = replace(runner.capacity, **limits or {})
-        with closing(
-            Engine(model.info, runner, max_queue, speculation=settings.get("speculation", True))
-        ) as engine:
+        speculation, threads = settings.get("speculation", True), settings.get("threads", 2)
+        with closing(Engine(model.info, runner, max_queue, None, speculation, threads)) as engine:
             yield engine
 
 

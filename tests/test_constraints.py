@@ -3,10 +3,14 @@
 import json
 import re
 import string
+import threading
+from contextlib import closing
 
 import jsonschema
 import pytest
 
+from gptserve.backends.runner import Pick
+from gptserve.engine import accepting
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.importing.vocabularies import from_tokens
@@ -79,6 +83,23 @@ def test_tokens_of_several_characters_and_no_eos(make):
     with open_engine(random_model(Tokenizer(make().to_str()))) as engine:
         results = answers(engine, [("the", {"regex": pattern, "seed": seed}) for seed in range(10)])
     assert all(re.fullmatch(pattern, result.text) and result.finish_reason == "stop" for result in results)
+
+
+def test_masks_from_several_threads_give_the_same_answers(engine, monkeypatch):
+    jobs = [("a", {"json_schema": schema, "seed": 1, "max_new_tokens": 40}) for schema in SCHEMAS]
+    alone = [answer(engine, prompt, **options) for prompt, options in jobs]
+    monkeypatch.setattr(accepting, "HELPER_SECONDS", 1e-12)
+    assert answers(engine, jobs) == alone
+
+
+def test_slow_masks_are_computed_at_the_same_time(engine):
+    requests, meeting = engine.prepare_choices("a", GenerationOptions(regex="a+"), 2), threading.Barrier(2)
+    for request in requests:
+        request.sampler.constraint.seconds = 1
+        request.sampler.constraint.advance = lambda _: meeting.wait(30)
+    chunks, picks = [one.next_chunk(1) for one in requests], [[Pick(TOKENIZER.id_of("a"))]] * 2
+    with closing(accepting.Acceptor(2)) as acceptor:
+        assert [delta.text for delta in acceptor.accept(requests, chunks, picks).values()] == ["a", "a"]
 
 
 def test_a_model_that_loves_white_space_still_finishes(engine):

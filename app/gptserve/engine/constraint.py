@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from typing import Any
 
 import numpy as np
@@ -123,10 +124,11 @@ class Constraint:
         return InvalidRequestError(self._param, "the model's vocabulary cannot go on from the text so far")
 
     def _look_ahead(self) -> None:
-        matcher, words = self._matcher, -(-self._size // 32)
+        matcher, words, started = self._matcher, -(-self._size // 32), time.perf_counter()
         accepting = matcher.is_accepting()
         self.allowed: NDArray[np.int32] = np.frombuffer(matcher.compute_bitmask(), np.int32)[:words].copy()
         if self._size % 32:  # clear the lent EOS
             self.allowed[-1] &= (1 << self._size % 32) - 1
         blocked = matcher.is_stopped() or not self.allowed.any()
         self.complete, self.stuck = blocked and accepting, blocked and not accepting
+        self.seconds = time.perf_counter() - started  # the next mask is likely to take as long

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
 from gptserve.backends.runner import Runner, split
+from gptserve.engine.accepting import Acceptor
 from gptserve.engine.admission import Admission
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
@@ -37,12 +38,13 @@ class Engine:
         max_queue: int | None = None,
         turns: Turns | None = None,
         speculation: bool = True,
+        threads: int = 1,
     ) -> None:
         self.model, self.runner = model, runner
         self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
         self.statistics = Statistics()
         self.on_failure: Callable[[], None] = lambda: None
-        self._admission = Admission(model, runner.capacity)
+        self._admission, self._acceptor = Admission(model, runner.capacity), Acceptor(threads)
         self._max_queue, self._turns = max_queue, turns or Turns()
         self._inbox: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
         self.speculator = None
@@ -152,6 +154,7 @@ class Engine:
             self._end("failed")
         self._turns.leave(self)
         self._end("stopped")
+        self._acceptor.close()
         self.runner.close()
 
     def _end(self, how: Literal["stopped", "failed"]) -> None:
@@ -194,8 +197,8 @@ class Engine:
         if (tokens := sum(count for _, count in plan)) - len(plan) >= self.runner.capacity.block_size - 1:
             self.scheduler.tokens_beside_streams = int(tokens * PAUSE_SECONDS / (now - started))
         self.statistics.batch_size.observe(len(chunks))
-        for request, chunk, own in zip(requests, chunks, split(picks, chunks), strict=True):
-            if output := request.accept(chunk, own):
+        for request, output in self._acceptor.accept(requests, chunks, split(picks, chunks)).items():
+            if output:
                 if isinstance(output, Delta):
                     self._count(request, len(output.token_ids), now)
                 if type(output) is not Delta:

@@ -8,7 +8,7 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from gptserve.backends.selection import create_runner
+from gptserve.backends.selection import choose_threads, create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
@@ -37,7 +37,7 @@ def start_engine(
     trim_heap()
     info, parameters, runner = model.info, model.parameters, create_runner(model, settings)
     del model  # before a draft is made, so that three copies of the weights are never held
-    engine = Engine(info, runner, max_queue, turns, settings.speculation)
+    engine = Engine(info, runner, max_queue, turns, settings.speculation, choose_threads(settings))
     try:
         _warm_up(engine)
     except BaseException:
