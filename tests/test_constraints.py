@@ -47,6 +47,7 @@ SCHEMAS = [
         "$ref": "#/$defs/tree",
     },
     {"type": "object"},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
 ]
 
 
@@ -100,6 +101,28 @@ def test_slow_masks_are_computed_at_the_same_time(engine):
     chunks, picks = [one.next_chunk(1) for one in requests], [[Pick(TOKENIZER.id_of("a"))]] * 2
     with closing(accepting.Acceptor(2)) as acceptor:
         assert [delta.text for delta in acceptor.accept(requests, chunks, picks).values()] == ["a", "a"]
+
+
+@pytest.mark.parametrize("low", [2**53 + 1, 2**62 + 1, -(2**62) - 9001])
+def test_large_bounds_are_not_rounded_outward(engine, low):
+    schema = record(const={"type": "integer", "minimum": low, "maximum": low + 9000})
+    for sign in (1, -1):  # the greatest digits that are allowed, and the least
+        bias = {TOKENIZER.id_of(str(digit)): sign * 10 * digit for digit in range(10)}
+        result = answer(engine, "a", json_schema=schema, logit_bias=bias, temperature=0)
+        jsonschema.validate(json.loads(result.text), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"const": 2**60 + 1}, "const has an integer past"),
+        (record(id={"enum": [1, [-(2**60)]]}), "enum has an integer past"),
+        ({"type": "object", "minProperties": 2}, "minProperties cannot be enforced"),
+    ],
+)
+def test_what_would_be_enforced_only_roughly_is_refused(engine, schema, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        answer(engine, "a", json_schema=schema)
 
 
 def test_a_model_that_loves_white_space_still_finishes(engine):

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from gptserve.engine.errors import InvalidRequestError
+from gptserve.engine.schemas import enforceable
 from gptserve_model.errors import TextError
 from gptserve_model.model import ModelInfo
 from gptserve_model.tokenizer import Tokenizer
@@ -70,7 +71,9 @@ class Grammars:
             raise InvalidRequestError(param, f"it is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
         try:
             if regex is None:
-                grammar = LLMatcher.grammar_from_json_schema(source, overrides=JSON_OPTIONS)
+                grammar = LLMatcher.grammar_from_json_schema(
+                    json.dumps(enforceable(schema)), overrides=JSON_OPTIONS
+                )
             else:
                 grammar = LLMatcher.grammar_from_regex(source)
         except ValueError as error:
