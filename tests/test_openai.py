@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import openai
@@ -109,6 +110,37 @@ def test_offsets_leave_out_a_bos_that_was_added_and_a_space_that_was_dropped():
     assert scores.tokens[0] == "<s>" and scores.tokens[1].startswith(" ")
     parts = [prompt[start:end] for start, end in pairwise([*scores.text_offset, len(prompt)])]
     assert parts == ["", scores.tokens[1][1:], *scores.tokens[2:]]
+
+
+def test_offsets_follow_the_prompt_as_it_was_typed(sdk):
+    options = {"model": "any", "max_tokens": 1, "logprobs": 0, "echo": True}
+    offsets = [
+        c.logprobs.text_offset for c in sdk.completions.create(prompt=["e\u0301 ok", ""], **options).choices
+    ]
+    assert offsets == [[0, 0, 2, 3, 4, 5], [0, 0]]
+
+
+def test_a_prompt_that_ends_inside_a_character():
+    model = reciting_model("雪yes")
+    options = {"model": "any", "prompt": model.tokenizer.encode("a雪")[:2], "echo": True, "logprobs": 0}
+    with serving(model) as client:
+        create = partial(sdk_of(client).completions.create, **options)
+        (choice,) = create(max_tokens=3).choices
+        assert (choice.text, choice.logprobs.text_offset) == ("a雪y", [0, 1, 1, 1, 2])
+        assert create(max_tokens=0).choices[0].text == "a\ufffd"
+        assert create(echo=False, extra_body={"regex": "yes"}).choices[0].text == "yes"
+
+
+def test_the_stream_helper_puts_several_chat_answers_together(client, sdk, monkeypatch):
+    submit = client.engine.submit
+    monkeypatch.setattr(client.engine, "submit", lambda *requests: submit(*requests[::-1]))
+    messages = [{"role": "user", "content": "hello " * 30}]  # so long that they take turns
+    options = {"model": "any", "messages": messages, "n": 4, "seed": 1, "max_tokens": 5, "logprobs": True}
+    with sdk.chat.completions.stream(**options) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot.choices
+    for one, whole in zip(streamed, sdk.chat.completions.create(**options).choices, strict=True):
+        assert (one.message.content, one.logprobs.content) == (whole.message.content, whole.logprobs.content)
 
 
 def test_a_prompt_is_never_cropped_to_be_scored(sdk):

@@ -1,8 +1,10 @@
 """Text to token ids, and each token id to the bytes that it adds to a text."""
 
+import codecs
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import tokenizers
 from tokenizers import decoders, models, normalizers
@@ -97,16 +99,27 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The whole text, with special tokens by name."""
-        start = next((index for index, id_ in enumerate(ids) if id_ not in self._special), 0)
-        parts = (
-            self.label(id_).encode() if id_ in self._special else self.piece(id_, index == start)
-            for index, id_ in enumerate(ids)
-        )
-        return b"".join(parts).decode(errors="replace")
+        return b"".join(self._parts(ids)).decode(errors="replace")
+
+    def starts(self, prompt: str | Sequence[int]) -> list[int]:
+        """The character at which each token begins: in a text as it was given, or in what ids decode to."""
+        if not isinstance(prompt, str):
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            return [0, *accumulate(len(decoder.decode(part)) for part in self._parts(prompt))][:-1]
+        starts, covered = [0] * len(self._prefix), 0
+        for start, end in self._inner.encode_batch([prompt], add_special_tokens=False)[0].offsets:
+            gap, covered = prompt[covered:start], end
+            starts.append(start - len(gap) + len(gap.rstrip()))  # the library may leave out a token's space
+        return starts
 
     def id_of(self, token: str) -> int | None:
         id_: int | None = self._inner.token_to_id(token)
         return id_
+
+    def _parts(self, ids: Sequence[int]) -> Iterator[bytes]:
+        start = next((index for index, id_ in enumerate(ids) if id_ not in self._special), 0)
+        for index, id_ in enumerate(ids):
+            yield self.label(id_).encode() if id_ in self._special else self.piece(id_, index == start)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # The batch call releases the GIL, so a long prompt does not hold up other threads.

@@ -25,6 +25,9 @@ class NativeDialect:
     def whole(self, answers: Sequence[Completion]) -> object:
         return answers[0]
 
+    def opening(self) -> list[object]:
+        return []
+
     def event(self, index: int, delta: Delta) -> object:
         return {name: value for name, value in vars(delta).items() if value is not None}
 

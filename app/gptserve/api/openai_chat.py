@@ -59,6 +59,11 @@ class ChatDialect(OpenAiDialect):
         self._tokenizer = model.tokenizer
         self._begun: set[int] = set()
 
+    def opening(self) -> list[object]:
+        """Each choice's role, in order and with no token: the `openai` package's helpers depend on both."""
+        nothing = Delta("", [], None if self._body.logprobs is None else [])
+        return [self.event(index, nothing) for index in range(self._body.n)]
+
     def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
         message = (
             {"content": delta.text} if index in self._begun else {"role": "assistant", "content": delta.text}

@@ -22,16 +22,11 @@ class OpenAiBody(ServedOptions):
 
     # Each field that we lack, with the values that mean that it is off.
     LACKING: ClassVar[dict[str, list[Any]]] = {
+        **{name: [] for name in ("suffix", "tools", "functions", "audio", "prediction", "reasoning_effort")},
+        **{f"guided_{name}": [] for name in ("json", "regex", "choice", "grammar")},
+        **{name: [] for name in ("web_search_options", "grammar", "structured_outputs", "mirostat")},
         **{
-            name: [] for name in ("suffix", "tools", "functions", "audio", "prediction", "web_search_options")
-        },
-        **{
-            name: []
-            for name in ("grammar", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
-        },
-        **{
-            name: []
-            for name in ("use_beam_search", "min_tokens", "stop_token_ids", "mirostat", "reasoning_effort")
+            name: [] for name in ("use_beam_search", "min_tokens", "stop_token_ids", "continue_final_message")
         },
         **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
         **{name: [1] for name in ("typical_p", "length_penalty", "repeat_penalty")},
@@ -91,6 +86,9 @@ class OpenAiDialect:
     def whole(self, answers: Sequence[Completion]) -> object:
         choices = [self._choice(index, answer, streamed=False) for index, answer in enumerate(answers)]
         return {**self._head, "object": self.WHOLE, "choices": choices, **self._totals(answers)}
+
+    def opening(self) -> list[object]:
+        return []
 
     def event(self, index: int, delta: Delta) -> object:
         chunk = {**self._head, "object": self.CHUNK, "choices": [self._choice(index, delta, streamed=True)]}

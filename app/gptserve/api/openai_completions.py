@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -17,8 +17,6 @@ from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, TokenLogprob
-from gptserve.engine.text import TextStream
-from gptserve_model.model import ModelInfo
 
 router = APIRouter(prefix="/v1", responses=ERROR_RESPONSES)
 
@@ -33,54 +31,45 @@ class CompletionBody(OpenAiBody):
     echo: bool = Field(False, description="Begin with the prompt; with logprobs, score it too.")
 
 
-class CompletionDialect(OpenAiDialect):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+class _Choice:
+    """Words one answer. If its prompt is scored, `starts` has the offsets of the prompt's tokens."""
 
-    def __init__(
-        self, model: ModelInfo, body: OpenAiBody, requests: Sequence[Request], texts: list[str], echo: bool
-    ):
-        super().__init__(model.name, body)
-        self._requests = requests
-        self._to_echo = dict(enumerate(texts)) if echo else {}
-        if body.logprobs is not None:
-            self._offsets = [
-                _Offsets(TextStream(model.tokenizer, () if echo else request.tokens, ()), text)
-                for request, text in zip(requests, texts, strict=True)
-            ]
+    def __init__(self, request: Request, prompt: str, starts: list[int], echo: bool) -> None:
+        self.request, self._stream = request, request.new_text_stream()
+        if self._stream.inside_character and request.limit:  # then the answer begins with that character
+            prompt = prompt.removesuffix("\ufffd")
+        self._echo, self._starts, self._end = prompt if echo else "", starts, len(prompt)
 
-    def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
-        scored = self._requests[index].prompt_logprobs if index in self._to_echo else []
-        text = self._to_echo.pop(index, "") + delta.text
+    def word(self, delta: Delta) -> dict[str, object]:
+        text, starts = self._echo + delta.text, self._starts
+        self._echo, self._starts = "", []
         if delta.logprobs is None:
             return {"text": text, "logprobs": None}
-        entries, offsets = scored + delta.logprobs, self._offsets[index]
+        entries = self.request.prompt_logprobs + delta.logprobs if starts else delta.logprobs
         logprobs = {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in entries],
-            "text_offset": [*offsets.in_prompt(scored), *offsets.in_answer(delta.logprobs)],
+            "text_offset": [*starts, *map(self._offset, delta.logprobs)],
         }
         return {"text": text, "logprobs": logprobs}
 
+    def _offset(self, entry: TokenLogprob) -> int:
+        """Its label is no guide to a token's length: it may spell out bytes, or a special token's name."""
+        start, text = self._end, self._stream.push(entry.id)
+        self._end += len(text)
+        return self._end - len(entry.token) if text.endswith(entry.token) else start
 
-class _Offsets:
-    """Where tokens begin in a prompt and its answer. A label is no guide: it may spell out bytes."""
 
-    def __init__(self, stream: TextStream, prompt: str) -> None:
-        self._stream, self._prompt, self._end = stream, prompt, len(prompt)
+class CompletionDialect(OpenAiDialect):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
 
-    def in_prompt(self, entries: list[TokenLogprob]) -> Iterator[int]:
-        at = 0
-        for entry in entries:
-            yield min(at, len(self._prompt))
-            named = self._prompt.startswith(entry.token, at)  # a special token is, unless it was added
-            at += len(self._stream.push(entry.id)) or named * len(entry.token)
+    def __init__(self, model: str, body: OpenAiBody, choices: Sequence[_Choice]) -> None:
+        super().__init__(model, body)
+        self._choices = choices
 
-    def in_answer(self, entries: list[TokenLogprob]) -> Iterator[int]:
-        for entry in entries:
-            start, text = self._end, self._stream.push(entry.id)
-            self._end += len(text)
-            yield self._end - len(entry.token) if text.endswith(entry.token) else start
+    def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
+        return self._choices[index].word(delta)
 
 
 def _by_text(entry: TokenLogprob) -> dict[str, float | None]:
@@ -104,13 +93,12 @@ def _reply(engine: Engine, body: CompletionBody) -> Response:
     prompts: Sequence[Any] = given if is_batch(given) else [given]
     if len(prompts) * body.n > MAX_CHOICES:
         raise InvalidRequestError("prompt", f"prompts x n must be at most {MAX_CHOICES}")
-    requests, texts, tokenizer = [], [], engine.model.tokenizer
+    choices, tokenizer, score = [], engine.model.tokenizer, body.echo and body.logprobs is not None
     for prompt in prompts:
-        requests += engine.prepare_choices(
-            prompt, options, body.n, score=body.echo and body.logprobs is not None
-        )
-        texts += [
-            prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
-        ] * body.n
-    dialect = CompletionDialect(engine.model, options, requests, texts, body.echo)
-    return Reply(engine, requests, dialect, body.stream)
+        requests = engine.prepare_choices(prompt, options, body.n, score)
+        text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
+        starts = tokenizer.starts(prompt) if score and tokenizer else []
+        starts += [0] * (score * requests[0].prompt_tokens - len(starts))  # where there is no text
+        choices += [_Choice(request, text, starts, body.echo) for request in requests]
+    dialect = CompletionDialect(engine.model.name, options, choices)
+    return Reply(engine, [choice.request for choice in choices], dialect, body.stream)

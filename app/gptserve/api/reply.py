@@ -28,6 +28,9 @@ class Dialect(Protocol):
 
     def whole(self, answers: Sequence[Completion]) -> object: ...
 
+    def opening(self) -> list[object]:
+        """Events to go before the first deltas."""
+
     def event(self, index: int, delta: Delta) -> object: ...
 
     def closing(self, ends: Sequence[Completion]) -> object | None:
@@ -48,6 +51,7 @@ class Reply(Response):
         super().__init__()
         self._engine, self._requests, self._dialect = engine, requests, dialect
         self._stream, self._last_id = stream, last_id
+        self._opening = dialect.opening() if stream else []
         self._ends: dict[int, Completion] = {}
         self._changed = asyncio.Event()
         self._client_left = self._ping_due = False
@@ -110,6 +114,8 @@ class Reply(Response):
         except GptserveError as error:
             return f"{id_line}data: {to_json(explain(error)[1])}\n\n", False
         events = [self._dialect.event(index, delta) for index, delta in deltas]
+        if events and self._opening:
+            events, self._opening = self._opening + events, []
         if self._finished and (closing := self._dialect.closing(self._ends_in_order())):
             events.append(closing)
         text = "".join([f"data: {to_json(event)}\n\n" for event in events]) or ": ping\n\n"

@@ -1,5 +1,7 @@
 """One generation in progress: what to ask of the backend, and what to do with each token."""
 
+from collections.abc import Iterable
+
 from gptserve.backends.runner import NO_TOKEN, Chunk, Draw, Pick
 from gptserve.engine.constraint import Constraint
 from gptserve.engine.errors import UnavailableError
@@ -33,8 +35,8 @@ class Request(Sequence):
         self.prompt_tokens = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] = []  # whole before the first delta is sent
         self.last_output = 0.0  # or when it was submitted
-        self._model, self._limit = model, limit
-        self._text = TextStream(model.tokenizer, prompt, options.stop)
+        self._model, self.limit = model, limit
+        self._text = self.new_text_stream(options.stop)
         self._looks_ahead = True
 
     @property
@@ -44,7 +46,11 @@ class Request(Sequence):
     @property
     def room_ahead(self) -> int:
         """For guesses or a run. There is none before the first token, which must not wait for them."""
-        return self._limit - self.generated - 1 if self.generated and self._looks_ahead else 0
+        return self.limit - self.generated - 1 if self.generated and self._looks_ahead else 0
+
+    def new_text_stream(self, stops: Iterable[str] = ()) -> TextStream:
+        """For the answer's tokens. Only before the request is submitted."""
+        return TextStream(self._model.tokenizer, self.tokens, stops, apart=bool(self.sampler.constraint))
 
     def score_prompt(self) -> None:
         self.first_draw = 0
@@ -79,11 +85,11 @@ class Request(Sequence):
             return None
         # A right guess is a token whose KV and whose own pick are there already.
         right = next((n for n, guess in enumerate(ahead) if guess != tokens[n]), len(ahead))
-        return self._add(picks[scored : scored + right + 1]) if self._limit else self._nothing()
+        return self._add(picks[scored : scored + right + 1]) if self.limit else self._nothing()
 
     def empty_answer(self) -> Completion | None:
         """The whole answer, if there is nothing to compute."""
-        return None if self._limit or self.prompt_logprobs else self._nothing()
+        return None if self.limit or self.prompt_logprobs else self._nothing()
 
     def _overflowed(self, chunk: Chunk, looked_ahead: bool) -> Delta | GptserveError | None:
         if not looked_ahead:
@@ -114,7 +120,7 @@ class Request(Sequence):
             if stops := eos or stream.stopped or bool(constraint and constraint.complete):
                 break
         self.extend(delta.token_ids)
-        if stops or sampler.drawn == self._limit:
+        if stops or sampler.drawn == self.limit:
             return self._finish(delta, "stop" if stops else "length")
         return constraint.dead_end() if constraint and constraint.stuck else delta
 

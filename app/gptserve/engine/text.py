@@ -2,13 +2,16 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gptserve_model.tokenizer import Tokenizer
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Iterable[str], apart: bool = False
+    ) -> None:
+        """A prompt of ids may end inside a character, which the answer completes unless it stands `apart`."""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops: list[str] = []
@@ -22,8 +25,11 @@ class TextStream:
         self._at_start = True
         if tokenizer:
             self._at_start = not any(map(tokenizer.piece, prompt))
-            # A prompt of ids may end inside a character, which the answer then completes.
-            self._decoder.decode(b"".join(map(tokenizer.piece, prompt[-3:])))
+            self._decoder.decode(b"".join(map(tokenizer.piece, () if apart else prompt[-3:])))
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
 
     def push(self, token: int) -> str:
         """The text that this token releases."""
