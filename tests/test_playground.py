@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -73,21 +74,31 @@ def test_each_token_shows_its_own_text_however_events_group_them(page, size):
         for at in range(0, len(pieces), size)
     ]
     stream = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"])
-    page.route("**/generate", lambda route: route.fulfill(body=stream))
+    page.evaluate("(stream) => { window.fetch = async () => new Response(stream); }", stream)
     page.keyboard.press("Control+Enter")
     expect(page.locator(".token")).to_have_count(len(pieces))
     assert page.locator(".token").all_text_contents() == [text for _, text in pieces]
 
 
-def test_stop_ends_the_work(page, client):
+def test_stop_ends_the_work(page, client, monkeypatch):
+    step, before = client.engine.runner.step, client.engine.statistics.generated_tokens
+    monkeypatch.setattr(client.engine.runner, "step", lambda chunks: time.sleep(0.1) or step(chunks))
     page.get_by_label("New tokens").fill("30000")
     page.get_by_role("button", name="Generate").click()
     expect(page.get_by_role("log")).to_contain_text("<script>")
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="Generate")).to_be_enabled()
     wait_until(lambda: client.get("/health").json()["running"] == 0)
-    assert page.locator(".token").count() < 30000
+    assert client.engine.statistics.generated_tokens - before < 30000
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_the_output_scrolls_with_a_long_answer(page):
+    page.get_by_label("New tokens").fill("6000")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#stats")).to_contain_text("6000 tokens", timeout=60_000)
+    at_end = "(log) => log.scrollTop > 0 && log.scrollTop + log.clientHeight >= log.scrollHeight - 1"
+    wait_until(lambda: page.get_by_role("log").evaluate(at_end))
 
 
 def test_chat_keeps_the_conversation_and_sends_the_key(page):

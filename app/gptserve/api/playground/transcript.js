@@ -5,6 +5,7 @@ const tip = document.getElementById("tip");
 const entries = new WeakMap();
 let chosen = null;
 let decoder = null;
+let scrollDue = false;
 
 export const visible = (token) => token.replaceAll("\n", "↵").replaceAll(" ", "·");
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -35,7 +36,7 @@ function completed(label) {
 // `scored` is [{token, logprob, top}], and `text` is what these tokens add. A text's first token may
 // lose a space, and a special token adds nothing.
 export function addTokens(turn, text, scored) {
-  const following = output.scrollHeight - output.scrollTop < output.clientHeight + 40;
+  keepUp();
   scored.forEach((entry, index) => {
     const whole = completed(entry.token);
     const own = [whole, whole.replace(/^ /, ""), ""].find((piece) => text.startsWith(piece));
@@ -44,7 +45,17 @@ export function addTokens(turn, text, scored) {
     span.style.setProperty("--surprise", Math.min(1, -entry.logprob / 5));
     entries.set(span, entry);
   });
-  if (following) output.scrollTop = output.scrollHeight;
+}
+
+// Scrolls with the text, unless the reader has scrolled away. Once a frame, since measuring lays out every token.
+function keepUp() {
+  if (scrollDue) return;
+  const following = output.scrollHeight - output.scrollTop < output.clientHeight + 40;
+  scrollDue = true;
+  requestAnimationFrame(() => {
+    scrollDue = false;
+    if (following) output.scrollTop = output.scrollHeight;
+  });
 }
 
 function choose(span) {
