@@ -70,8 +70,18 @@ def open_engine(model, backend="cpu", max_queue=None, limits=None, **settings):
 def answers(engine, jobs):
     """Run (prompt, options) pairs together."""
     requests = [engine.prepare(prompt, GenerationOptions(**options)) for prompt, options in jobs]
-    for request in requests:
-        engine.submit(request)
+    return run_together(engine, requests)
+
+
+def run_together(engine, requests):
+    """Each as its own client. No step begins until all are in, however this thread is scheduled."""
+    engine._turns.take(holder := object())
+    try:
+        for request in requests:
+            engine.submit(request)
+    finally:
+        engine._turns.give_back(holder, 0)
+        engine._turns.leave(holder)
     return [next(engine.follow(request, streaming=False)) for request in requests]
 
 

@@ -1,6 +1,7 @@
 """The HTTP routes, over real sockets."""
 
 import json
+import socket
 import threading
 
 import httpx_sse
@@ -190,16 +191,18 @@ def test_a_client_that_stops_reading_holds_no_one_up(client):
     wait_until(lambda: is_idle(client))
 
 
-def test_slow_clients_time_out(client, monkeypatch):
+def test_slow_clients_time_out(monkeypatch):
     for module in (intake, reply):
         monkeypatch.setattr(module, "CLIENT_SECONDS", 0.2)
-    with post_raw(client, ENDLESS, cut=5) as half_a_body:
-        assert b" 400 " in half_a_body.recv(100)
-    with post_raw(client, ENDLESS | {"stream": True, "logprobs": 1}):
-        wait_until(lambda: client.engine.scheduler.running)
-        request = client.engine.scheduler.running[0]
-        wait_until(lambda: is_idle(client), seconds=120)
-    assert request.generated < ENDLESS["max_new_tokens"]
+    with serving(MODEL) as client:
+        # Otherwise the system's buffers might take the whole answer.
+        client.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        with post_raw(client, ENDLESS, cut=5) as half_a_body:
+            assert b" 400 " in half_a_body.recv(100)
+        with post_raw(client, ENDLESS | {"stream": True, "logprobs": 1}):
+            wait_until(lambda: client.engine.statistics.generated_tokens)
+            wait_until(lambda: is_idle(client), seconds=120)
+    assert client.engine.statistics.generated_tokens < ENDLESS["max_new_tokens"]
 
 
 def test_a_hung_engine_fails_its_requests_and_ends_the_server(monkeypatch):

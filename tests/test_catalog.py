@@ -63,7 +63,8 @@ def test_a_broken_file_is_logged_and_the_old_model_stays(client, tmp_path, caplo
 
 
 def test_a_running_request_finishes_on_the_old_weights(client, tmp_path):
-    body = {"prompt": "a", "max_tokens": 100_000}
+    body, runner = {"prompt": "a", "max_tokens": 100_000}, client.catalog.current()[0].runner
+    runner.step = lambda chunks, step=runner.step: time.sleep(0.005) or step(chunks)  # to outlast the reload
     with httpx_sse.connect_sse(client, "POST", "/generate", json=body) as source:
         events = source.iter_sse()
         text = next(events).json()["text"]

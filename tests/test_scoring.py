@@ -9,7 +9,7 @@ from gptserve.engine.options import GenerationOptions
 from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
 from tests.models import BIASES, LLAMA, random_model
-from tests.running import open_engine, open_runner, serving
+from tests.running import open_engine, open_runner, run_together, serving
 from tests.test_conformance import SHAPES
 
 TOKENS = np.random.default_rng(0).integers(0, 67, 70).tolist()
@@ -18,10 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 67, 70).tolist()
 def score(engine, prompts, new_tokens=1):
     options = GenerationOptions(max_new_tokens=new_tokens, logprobs=0, seed=0)
     requests = [engine.prepare_choices(prompt, options, 1, score=True)[0] for prompt in prompts]
-    for request in requests:
-        engine.submit(request)
-    for request in requests:
-        next(engine.follow(request, streaming=False))
+    run_together(engine, requests)
     return [[entry.logprob for entry in request.prompt_logprobs[1:]] for request in requests]
 
 

@@ -1,8 +1,10 @@
 """What a run learns, keeps and shows."""
 
+import itertools
 import json
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,7 +67,8 @@ def test_accumulation_does_not_change_the_step(text_file):
     assert [report.loss for report in split] == pytest.approx([report.loss for report in whole], abs=1e-5)
 
 
-def test_a_budget_in_minutes_ends_the_run(text_file):
+def test_a_budget_in_minutes_ends_the_run(text_file, monkeypatch):
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=itertools.count(0, 1 / 128).__next__))
     _, result, reports = run(text_file, minutes=0.01)
     assert reports[-2].seconds < 0.6 <= reports[-1].seconds == result.seconds
 
