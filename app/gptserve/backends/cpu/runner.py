@@ -71,8 +71,9 @@ class CpuRunner:
         self._space.close()
 
     def _touch_ahead(self, block: int) -> None:
-        """Take the memory of the next prompt's blocks now. In a VM, new pages take milliseconds."""
-        end = min(block + 1 + READY_TOKENS // PANEL, self.capacity.cache_blocks)
-        if end > self._touched:
-            self._pages[self._touched : end] |= 0
-            self._touched = end
+        """Take the memory of the next prompt's blocks, one in each step. In a VM, each takes milliseconds."""
+        if self._touched < min(
+            block + 1 + READY_TOKENS // PANEL, self.capacity.cache_blocks, len(self._pages)
+        ):
+            self._pages[self._touched] |= 0
+            self._touched += 1
