@@ -12,6 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
+from gptserve.backends.cpu.target import PREFETCH_LOCALITY
+
 # These exist only inside compiled code. The names are for the reader.
 Pointer: TypeAlias = Any
 Record: TypeAlias = Any
@@ -97,8 +99,8 @@ def record_reader(dtype: np.dtype[np.void]) -> Callable[[int, int], Record]:
 
 
 def prefetch(builder: Builder, pointer: Value, for_writing: bool = False) -> None:
-    into_l2, data = I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), into_l2, data)
+    locality, data = I32(PREFETCH_LOCALITY), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(for_writing)), locality, data)
 
 
 @emitter(types.void, FLOATS)

@@ -12,6 +12,9 @@ PANEL = 2 * LANES  # output columns in a weight panel, and tokens in a KV block
 TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters of the registers
 BYTE_TILE_ROWS = 6  # int8 keeps two sums for each output
 
+# LLVM's 2 is L2, where more fetches can be under way on Intel's cores. AMD's stream a little faster into L1.
+PREFETCH_LOCALITY = 3 if "+sse4a" in _HAS else 2
+
 # With a bfloat16 dot product, the left side of a matmul is rounded to bfloat16 too.
 # Without one it stays float32, and the weights are widened as they are read.
 BFLOAT16_DOT = _AVX512 and "+avx512bf16" in _HAS
