@@ -19,7 +19,10 @@ def always_guess(monkeypatch):
     monkeypatch.setattr(runner, "DRAFT_PARAMETERS", 0)
     monkeypatch.setattr(runner, "RUN_WORK", 0)
     monkeypatch.setattr(StepCost, "price_of_a_guess", lambda *_: 0.001)
-    monkeypatch.setattr(Speculator, "_draft_length", lambda self, _, room: min(room, 4) if self._draft else 0)
+    monkeypatch.setattr(Speculator, "_worth_drafting", lambda *_: True)
+    monkeypatch.setattr(
+        Speculator, "_draft_length", lambda self, _, room: (min(room, 4) if self._draft else 0, 0.0)
+    )
 
 
 @pytest.fixture(params=["reference", "cpu", CUDA])

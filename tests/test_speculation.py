@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +73,7 @@ def on_a_fake_clock(monkeypatch):
         def timed_step(chunks):
             clock.now += math.hypot(1, 0.1 * sum(len(chunk.tokens) for chunk in chunks)) / 100
             clock.steps += 1
+            clock.outputs.append(clock.now)
             return exact(chunks)
 
         def timed_draft(chunks):
@@ -82,7 +84,7 @@ def on_a_fake_clock(monkeypatch):
         engine.runner.step, engine.speculator._draft = timed_step, timed_draft
 
         def run(clients, tokens=500):
-            clock.steps = clock.drafts = 0
+            clock.steps, clock.drafts, clock.outputs = 0, 0, []
             answers(engine, [([seed], {"seed": seed, "max_new_tokens": tokens}) for seed in range(clients)])
 
         yield clock, run
@@ -94,6 +96,15 @@ def test_one_client_is_drafted_for_and_a_full_batch_is_not(on_a_fake_clock):
     assert clock.steps < 125
     run(24, tokens=200)
     assert clock.drafts < 30
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_drafting_and_checking_together_keep_streams_flowing(on_a_fake_clock, clients):
+    clock, run = on_a_fake_clock
+    run(clients)  # learns what steps cost
+    run(clients)
+    assert clock.drafts > clock.steps
+    assert max(b - a for a, b in pairwise(clock.outputs)) < 0.075
 
 
 @pytest.mark.parametrize("trouble", [{"wrong": True}, {"draft_floor": 1.2}], ids=["wrong", "slow"])
