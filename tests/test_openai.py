@@ -221,6 +221,8 @@ def test_response_formats(sdk):
         ("messages", [{"role": "user", "content": "bad"}]),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("tool_choice", "required"),
+        ("guided_grammar", "root ::= a"),
+        ("continue_final_message", True),
         ("response_format", {"type": "yaml"}),
         ("top_logprobs", 3),
         ("n", 129),
@@ -228,7 +230,7 @@ def test_response_formats(sdk):
 )
 def test_what_would_change_the_answer_and_is_lacking_is_refused(sdk, param, value):
     with pytest.raises(openai.BadRequestError) as refusal:
-        sdk.chat.completions.create(**{"model": "any", "messages": HELLO, param: value})
+        sdk.chat.completions.create(model="any", messages=HELLO, extra_body={param: value})
     assert refusal.value.param == param
 
 
