@@ -13,6 +13,12 @@ from gptserve.engine.options import random_seed
 from gptserve.engine.results import Completion, Delta
 
 MAX_CHOICES = 128  # prompts times n
+ALWAYS_REFUSED = (  # unless they are empty or false
+    "suffix", "tools", "functions", "audio", "prediction", "reasoning_effort",
+    "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+    "web_search_options", "grammar", "structured_outputs", "mirostat",
+    "use_beam_search", "min_tokens", "stop_token_ids", "continue_final_message",
+)  # fmt: skip
 
 
 class OpenAiBody(ServedOptions):
@@ -22,12 +28,7 @@ class OpenAiBody(ServedOptions):
 
     # Each field that we lack, with the values that mean that it is off.
     LACKING: ClassVar[dict[str, list[Any]]] = {
-        **{name: [] for name in ("suffix", "tools", "functions", "audio", "prediction", "reasoning_effort")},
-        **{f"guided_{name}": [] for name in ("json", "regex", "choice", "grammar")},
-        **{name: [] for name in ("web_search_options", "grammar", "structured_outputs", "mirostat")},
-        **{
-            name: [] for name in ("use_beam_search", "min_tokens", "stop_token_ids", "continue_final_message")
-        },
+        **{name: [] for name in ALWAYS_REFUSED},
         **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
         **{name: [1] for name in ("typical_p", "length_penalty", "repeat_penalty")},
         "modalities": [["text"]],
