@@ -47,7 +47,8 @@ class CpuRunner:
         self._program = record(config, weights, self.capacity)
         self._space = Workspace(config, weights, self.capacity, threads)
         self.pool = self._space.pool
-        self._pages = self.pool.view(np.int32).reshape(capacity.blocks, -1)[:, ::1024]  # a word of each
+        blocks = self.pool.view(np.int32).reshape(capacity.blocks, -1)
+        self._pages = blocks[: capacity.cache_blocks, ::1024]  # a word of each page that may be touched ahead
         self._touched = 0  # blocks
 
     def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
@@ -72,8 +73,6 @@ class CpuRunner:
 
     def _touch_ahead(self, block: int) -> None:
         """Take the memory of the next prompt's blocks, one in each step. In a VM, each takes milliseconds."""
-        if self._touched < min(
-            block + 1 + READY_TOKENS // PANEL, self.capacity.cache_blocks, len(self._pages)
-        ):
+        if self._touched < min(block + 1 + READY_TOKENS // PANEL, len(self._pages)):
             self._pages[self._touched] |= 0
             self._touched += 1
