@@ -30,7 +30,7 @@ def load_model(source: str | PathLike[str] | None = None, importing: ImportSetti
             raise ModelError(f"{flag(next(iter(given)))} is only for a checkpoint file that other code saved")
         if path.is_file():
             return load_checkpoint(path)
-        if name == BUNDLED and not (path / "config.json").exists():
+        if name == BUNDLED and not is_model_folder(path):
             return load_checkpoint(_bundled_path())
         if path.is_dir():
             return load_folder(path, path.resolve().name)
@@ -39,6 +39,11 @@ def load_model(source: str | PathLike[str] | None = None, importing: ImportSetti
         raise ModelError("there is no such file or folder")
     except (GptserveError, OSError) as error:
         raise ModelError(f"cannot load {name}: {error}") from None
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether `path` is a Hugging Face folder, of a model or of an adapter."""
+    return (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
 
 
 def _bundled_path() -> Path:

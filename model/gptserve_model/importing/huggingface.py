@@ -95,6 +95,19 @@ def load_folder(folder: Path, name: str) -> Model:
     return Model(name, config, weights | unused, _read_tokenizer(folder), defaults)  # refuses the unused
 
 
+def read_tokenizer(name: str) -> tuple[Tokenizer, GenerationDefaults]:
+    """The tokenizer, special tokens and chat template of a folder or hub name, which need have no weights."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        with _hub(name) as hub:
+            files = ["*config.json", "tokenizer.json", TEMPLATE_FILE]
+            folder = Path(hub.snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    if not (folder / "tokenizer.json").is_file() or not (tokenizer := _read_tokenizer(folder)):
+        raise ModelError(f"{name} has no tokenizer")
+    options = _read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return tokenizer, _read_defaults(folder, options, max(tokenizer.ids) + 1)
+
+
 def their_names(ours: str, gpt2: bool) -> list[str]:
     """The tensors that make up one of ours, without the prefix of their base model."""
     *layer, module, kind = ours.split(".")
