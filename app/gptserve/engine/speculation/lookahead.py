@@ -9,6 +9,7 @@ from gptserve.engine.speculation.estimates import HitRate
 
 LONGEST_MATCH = 8
 SEARCHED = 4096  # tokens
+MASK_SECONDS = 0.005  # on one request's guesses, for which every stream waits; most masks take 0.0001
 
 
 def spelled(tokens: Sequence[int]) -> str:
@@ -47,7 +48,9 @@ class Lookahead:
 
     def push(self, token: int, rate: HitRate) -> bool:
         """Add a guess, if there is room and the answer could go on from it."""
-        if len(self.guesses) >= self.room or token < 0 or not (sampler := self._samplers[-1].after(token)):
+        if len(self.guesses) >= self.room or token < 0 or self._mask_seconds() > MASK_SECONDS:
+            return False
+        if not (sampler := self._samplers[-1].after(token)):
             return False
         self.guesses.append(token)
         self._rates.append(rate)
@@ -70,3 +73,8 @@ class Lookahead:
         del self.guesses[kept:], self._samplers[kept + 1 :], self._draws[kept + 1 :]
         self._rates[first:] = [rate] * (kept - first)
         return self.push(picks[kept - first].token, rate)
+
+    def _mask_seconds(self) -> float:
+        if not self._samplers[0].constraint:
+            return 0.0
+        return sum(sampler.constraint.seconds for sampler in self._samplers if sampler.constraint)

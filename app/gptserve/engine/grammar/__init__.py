@@ -1,0 +1,1 @@
+"""Rewrites schemas and regexes so that llguidance allows nothing that they do not."""

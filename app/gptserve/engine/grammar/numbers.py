@@ -1,0 +1,135 @@
+"""Bounds and multiples that still hold after llguidance, and then the client, round numbers to doubles."""
+
+import math
+from decimal import ROUND_DOWN, Context, Decimal
+from typing import Any
+
+from gptserve.engine.errors import InvalidRequestError
+
+EXACT = 2**53  # the integers up to here are doubles
+DIGITS = 15  # a decimal with this many survives the trip through a double
+LARGEST_INTEGER = 2**63 - 4096  # llguidance's bounds are 64-bit integers, read as doubles
+LARGEST_NUMBER = 10**18 - 4096  # it writes the next power of ten as one of those
+SMALLEST = 1e-40  # its regex for a bound nests a group for each digit, and overflows at about 60
+WORD = 2**32  # it computes remainders in 32 bits, and does not notice an overflow
+INWARD = {"minimum": 1, "maximum": -1}
+EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, float) and math.isfinite(value))
+
+
+def is_misread(value: float) -> bool:
+    """Whether llguidance would write another number for this one."""
+    if abs(value) > EXACT:
+        return isinstance(value, int) or Decimal(repr(value)) != value
+    # Its JSON parser rounds the digits to a double, and then rounds again as it divides.
+    digits, places = _digits(value)
+    return places > 300 or float(digits) / 10.0**places != abs(value)
+
+
+def tighten_bounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """Move the schema's bounds inward, in place. Returns further schemas that the value must meet."""
+    further = []
+    integer = _is_integer(schema)
+    largest = LARGEST_INTEGER if integer else LARGEST_NUMBER
+    for inclusive, inward in INWARD.items():
+        exclusive = EXCLUSIVE[inclusive]
+        if schema.get(exclusive) is True and inclusive in schema:  # draft 4's spelling
+            schema[exclusive] = schema.pop(inclusive)
+        for keyword in (inclusive, exclusive):
+            if not is_number(bound := schema.get(keyword)):
+                continue
+            if bound * inward > largest:
+                raise InvalidRequestError("json_schema", f"{keyword} must be within {largest:.1e} of zero")
+            if abs(bound) >= EXACT:
+                bound = max(-largest, min(largest, int(bound)))
+                schema[keyword] = bound + inward * (4 * abs(bound) // EXACT)  # a few roundings' worth
+            elif keyword == exclusive and not integer:  # or 0.99999999999999999 would be read as 1
+                del schema[keyword]
+                further.append(_within(inclusive, _next_decimal(bound, inward)))
+            elif is_misread(bound) or 0 < abs(bound) < SMALLEST:
+                schema[keyword] = _next_decimal(bound, inward)
+    return further
+
+
+def _next_decimal(bound: float, inward: int) -> float:
+    """The nearest number on that side which is short enough to be read exactly."""
+    if abs(bound) < SMALLEST:
+        return inward * SMALLEST if bound * inward >= 0 else 0.0
+    return float(Context(prec=DIGITS).next_toward(Decimal(repr(bound)), Decimal(inward * math.inf)))
+
+
+def _within(keyword: str, bound: float) -> dict[str, Any]:
+    """llguidance does not let a number stop partway through its bound, as 0.9 does in 0.99999."""
+    if bound * INWARD[keyword] >= 0:
+        return {keyword: bound}
+    exact = Decimal(repr(bound))
+    prefixes = [float(exact.quantize(Decimal(10) ** -places, ROUND_DOWN)) for places in (1, 2, 3)]
+    return {"anyOf": [{keyword: bound}, {"enum": [one for one in prefixes if not is_misread(one)]}]}
+
+
+def tighten_multiple(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """Replace `multipleOf`, in place. Returns further schemas that the value must meet."""
+    if not is_number(step := schema["multipleOf"]) or step <= 0:
+        raise InvalidRequestError("json_schema", "multipleOf must be a number above zero")
+    digits, places = _digits(step)
+    if places > DIGITS or (digits > 1 and 10 * digits + 9 * 10**places >= WORD):
+        raise InvalidRequestError(
+            "json_schema", f"multipleOf {step} needs more than the 32 bits in which remainders are found"
+        )
+    if not (divisors := _countable_divisors(step)):
+        raise InvalidRequestError(
+            "json_schema",
+            f"multipleOf {step} cannot be enforced, because llguidance rounds this step as it reads it; "
+            "ask for a whole number of a smaller unit",
+        )
+    schema["multipleOf"], *others = divisors
+    further: list[dict[str, Any]] = [{"multipleOf": other} for other in others]
+    if digits > 1 and places and not _is_integer(schema):  # a longer number would lose its last digits
+        largest = 10 ** (DIGITS - places)
+        for keyword, inward in INWARD.items():
+            bounds = schema.get(keyword), schema.get(EXCLUSIVE[keyword])
+            if any(is_number(bound) and bound * inward >= largest for bound in bounds):
+                raise InvalidRequestError(
+                    "json_schema", f"multipleOf {step} cannot be enforced beyond {largest:.0e}, in a double"
+                )
+        further.append({"minimum": -largest, "maximum": largest})
+    return further
+
+
+def _is_integer(schema: dict[str, Any]) -> bool:
+    return schema.get("type") in ("integer", ["integer", "null"], ["null", "integer"])
+
+
+def combine_in_32_bits(first: float, second: float) -> bool:
+    """Whether llguidance can find the least common multiple of two steps."""
+    scale = 10 ** max(_digits(first)[1], _digits(second)[1])
+    return bool(Decimal(repr(first)) * scale * Decimal(repr(second)) * scale < WORD)
+
+
+def _countable_divisors(step: float) -> list[float]:
+    """Steps that llguidance reads rightly, and whose common multiples are this one's. There may be none."""
+    if _is_countable(step):
+        return [step]
+    # The least common multiple of step / m and step / n is the step, if m and n have no common factor.
+    divisors = sorted({_digits(step)[0]} | {2**i * 5**j for i in range(7) for j in range(4)})
+    parts = {n: part for n in divisors if _is_countable(part := float(Decimal(repr(step)) / n))}
+    pairs = ([parts[m], parts[n]] for n in parts for m in parts if math.gcd(m, n) == 1)
+    return next((pair for pair in pairs if combine_in_32_bits(*pair)), [])
+
+
+def _is_countable(step: float) -> bool:
+    """llguidance multiplies by ten until the step is whole, and so takes 0.07 to 7.000000000000001."""
+    digits, places = _digits(step)
+    for _ in range(places):
+        step *= 10
+    return step == digits and digits < WORD
+
+
+def _digits(value: float) -> tuple[int, int]:
+    """The number's digits, as an integer, and how many of them follow the point."""
+    exact = abs(Decimal(repr(value))).normalize()
+    places = max(0, -int(exact.as_tuple().exponent))
+    return int(exact.scaleb(places)), places
