@@ -119,6 +119,8 @@ class Request(Sequence):
                 delta.text += stream.push(token)
             if stops := eos or stream.stopped or bool(constraint and constraint.complete):
                 break
+            if constraint and constraint.stuck:  # a guess may have got further, on its own lexer
+                break
         self.extend(delta.token_ids)
         if stops or sampler.drawn == self.limit:
             return self._finish(delta, "stop" if stops else "length")

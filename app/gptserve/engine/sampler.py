@@ -54,6 +54,7 @@ class Sampler:
         if token in self.eos_ids or (self.constraint and not self.constraint.allows(token)):
             return None
         twin = copy.copy(self)
-        twin._penalties, twin.constraint = self._penalties.copy(), self.constraint and self.constraint.copy()
+        twin._penalties = self._penalties.copy()
+        twin.constraint = self.constraint and self.constraint.for_guess()
         twin.advance(token)
         return None if twin.constraint and (twin.constraint.complete or twin.constraint.stuck) else twin
