@@ -1,5 +1,6 @@
 """Our own file format."""
 
+import json
 import os
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 
 import gptserve
 from gptserve_model.checkpoint import read_safetensors, save_checkpoint
+from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizer import Tokenizer
@@ -75,6 +77,7 @@ DAMAGE = {
     "'final_norm.weight' is missing": lambda path: rewrite(path, tensors={"final_norm.weight": None}),
     "'extra' has no place": lambda path: rewrite(path, tensors={"extra": torch.ones(1)}),
     r"config needs \(64,\)": lambda path: rewrite(path, tensors={"final_norm.weight": torch.ones(3)}),
+    "GGUF": lambda path: path.write_bytes(b"GGUF\3\0\0\0" + bytes(100)),
     "no such file": lambda path: path.unlink(),
 }
 
@@ -84,6 +87,28 @@ def test_a_bad_file_is_named_with_its_cause(path, cause):
     DAMAGE[cause](path)
     with pytest.raises(ModelError, match=f"mine.safetensors.*{cause}"):
         load_model(str(path))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"layers": 1e9}, "layers: .* the most is 4,096"),
+        ({"context": 1e30}, "context: .* the most is"),
+        ({"context": 10**30}, "context: .* the most is"),
+        ({"heads": 2**40, "kv_heads": 2**40}, "heads: .* the most is"),
+        ({"context": 2**24, "positions": "sinusoidal"}, "context of 16,777,216 is too long"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_anything_is_built(path, change, named):
+    rewrite(path, {"config": json.dumps(MODEL.config.model_dump() | change)})
+    with pytest.raises(ModelError, match=named):
+        load_model(path)
+
+
+def test_the_largest_published_sizes_are_allowed():
+    llama_405b = {"width": 16384, "layers": 126, "heads": 128, "head_size": 128, "mlp_width": 53248}
+    sizes = llama_405b | {"context": 4_194_304, "vocab_size": 262_144}
+    assert ModelConfig(**MODEL.config.model_dump() | sizes).context == 4_194_304
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused():

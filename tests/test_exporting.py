@@ -9,6 +9,7 @@ from gptserve_model.exporting import export_folder
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
+from tests.folders import model_cache  # noqa: F401
 from tests.models import BIASES, LLAMA, random_model
 
 TOKENIZER = Tokenizer.from_characters("ab é\n")

@@ -1,9 +1,10 @@
 """The single-file checkpoint: safetensors, with everything but the weights in its metadata."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
@@ -15,15 +16,26 @@ from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.weights import Weights
 
 FORMAT_VERSION = 1
+GGUF_ADVICE = "GGUF, which gptserve does not read; give the model that it was made from"
+
+Record = TypeVar("Record", bound=BaseModel)
 
 
 def save_checkpoint(model: Model, path: Path) -> None:
-    write_safetensors(path, model.weights, {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model))
+    write_safetensors(path, model.weights, checkpoint_metadata(model))
+
+
+def checkpoint_metadata(model: Model) -> dict[str, str]:
+    return {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model)
 
 
 def model_metadata(model: Model) -> dict[str, str]:
-    metadata = {"config": model.config.model_dump_json(), "generation": model.defaults.model_dump_json()}
-    return metadata | ({"tokenizer": model.tokenizer.definition} if model.tokenizer else {})
+    return {"config": model.config.model_dump_json()} | text_metadata(model.tokenizer, model.defaults)
+
+
+def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
+    metadata = {"generation": defaults.model_dump_json()}
+    return metadata | ({"tokenizer": tokenizer.definition} if tokenizer else {})
 
 
 def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
@@ -54,27 +66,38 @@ def load_checkpoint(path: Path) -> Model:
 
 
 def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
+    return Model(name, _parse(ModelConfig, metadata.get("config", "")), weights, *text_parts_from(metadata))
+
+
+def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
+    defaults = _parse(GenerationDefaults, metadata.get("generation", ""))
+    return Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None, defaults
+
+
+def _parse(kind: type[Record], text: str) -> Record:
     try:
-        config = ModelConfig.model_validate_json(metadata.get("config", ""))
-        defaults = GenerationDefaults.model_validate_json(metadata.get("generation", ""))
+        return kind.model_validate_json(text)
     except ValidationError as error:
         raise ModelError(f"its metadata is not valid: {describe(error)}") from None
-    tokenizer = Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None
-    return Model(name, config, weights, tokenizer, defaults)
 
 
 def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str, str]]:
     """A file's tensors and its metadata."""
-    with path.open("rb") as stream:
-        start = stream.read(32)
+    if not path.stat().st_size:
+        raise ModelError(f"{path.name} is empty")
+    refuse_placeholder(path)
     try:
         with safe_open(path, framework="pt", backend="mmap" if mapped else "pread") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
-        if not start:
-            cause = "is empty"
-        elif start.startswith(b"version https://git-lfs"):
-            cause = "is a Git LFS pointer; fetch the real file with `git lfs pull`"
-        else:
-            cause = f"is cut short or is not a safetensors file ({error})"
-        raise ModelError(f"{path.name} {cause}") from None
+        raise ModelError(f"{path.name} is cut short or is not a safetensors file ({error})") from None
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Name the files that are most often mistaken for a model's own."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path.name} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    if start.startswith(b"GGUF"):
+        raise ModelError(f"{path.name} is {GGUF_ADVICE}")

@@ -1,11 +1,35 @@
 """One frozen description of a transformer, which covers every model we serve."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
 OnContextFull = Literal["slide", "stop"]
+
+# Each is several times what any published model has, so a size beyond it is a mistake. The context's is
+# also where float32 stops telling positions apart.
+SIZE_LIMITS = {
+    "vocab_size": 2**24,
+    "context": 2**24,
+    "width": 2**17,
+    "layers": 2**12,
+    "heads": 2**12,
+    "kv_heads": 2**12,
+    "head_size": 2**17,
+    "mlp_width": 2**20,
+}
+# Of the sinusoidal or rotary table, which no file's size bounds: 4M positions for heads of 128, or 2 GiB.
+POSITION_TABLE_LIMIT = 2**29
 
 
 class ModelConfig(BaseModel):
@@ -45,8 +69,22 @@ class ModelConfig(BaseModel):
     attention_scale: PositiveFloat | None = None  # None is 1 / sqrt(head_size)
     embedding_scale: PositiveFloat = 1.0
 
+    @field_validator(*SIZE_LIMITS, mode="wrap")
+    @classmethod
+    def _check_size(cls, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        # A float such as 1e30 is too large to be parsed as an integer at all.
+        size = given if isinstance(given, float) else parse(given)
+        if size > (limit := SIZE_LIMITS[str(info.field_name)]):
+            raise ValueError(f"{size} is more than any model has; the most is {limit:,}")
+        return parse(given)
+
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
+        row = {"rotary": self.head_size, "sinusoidal": self.width}.get(self.positions, 1)
+        if self.context > (most := POSITION_TABLE_LIMIT // row):
+            raise ValueError(
+                f"a context of {self.context:,} is too long; this model's can be {most:,} at most"
+            )
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
         if self.positions == "rotary" and self.head_size % 2:

@@ -10,8 +10,8 @@ import torch
 from gptserve_model.checkpoint import write_safetensors
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.huggingface import their_names
-from gptserve_model.importing.huggingface_config import ACTIVATIONS, read_config
+from gptserve_model.importing.huggingface_config import ACTIVATIONS, convert_config, parse_config
+from gptserve_model.importing.huggingface_weights import their_names
 from gptserve_model.model import Model
 from gptserve_model.weights import Weights, weight_shapes
 
@@ -23,7 +23,7 @@ def export_folder(model: Model, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ModelError(f"{folder} exists and is not an empty folder; choose another --out")
     options = _options(model.config)
-    config = read_config(options)
+    config = convert_config(parse_config(options))
     for name, ours in model.config:
         absent_bias = name.endswith("_bias") and not ours  # zeros will do
         if ours != getattr(config, name) and not absent_bias:

@@ -1,18 +1,20 @@
 """From what a user calls a model (nothing, a file, a folder, a hub name) to the model."""
 
-import re
 from os import PathLike, fspath
 from pathlib import Path
 
 from gptserve_model.checkpoint import is_checkpoint, load_checkpoint
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.importing.foreign import import_checkpoint
-from gptserve_model.importing.huggingface import download, load_folder
+from gptserve_model.importing.huggingface import load_folder
+from gptserve_model.importing.huggingface_folder import is_model_folder
+from gptserve_model.importing.huggingface_hub import HUB_NAME
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.model import Model
 
+__all__ = ["BUNDLED", "is_model_folder", "load_model"]
+
 BUNDLED = "shakespeare"
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf")
 
 
@@ -33,17 +35,12 @@ def load_model(source: str | PathLike[str] | None = None, importing: ImportSetti
         if name == BUNDLED and not is_model_folder(path):
             return load_checkpoint(_bundled_path())
         if path.is_dir():
-            return load_folder(path, path.resolve().name)
+            return load_folder(str(path), path.resolve().name)
         if isinstance(source, str) and HUB_NAME.fullmatch(name):
-            return load_folder(download(name), name)
+            return load_folder(name, name)
         raise ModelError("there is no such file or folder")
     except (GptserveError, OSError) as error:
         raise ModelError(f"cannot load {name}: {error}") from None
-
-
-def is_model_folder(path: Path) -> bool:
-    """Whether `path` is a Hugging Face folder, of a model or of an adapter."""
-    return (path / "config.json").is_file() or (path / "adapter_config.json").is_file()
 
 
 def _bundled_path() -> Path:

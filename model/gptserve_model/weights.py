@@ -9,9 +9,9 @@ from torch import Tensor
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
 
+PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
 Weights = dict[str, Tensor]
-
-
 Readable = Mapping[str, Tensor | Callable[[], Tensor]]  # a function unpacks a tensor when it is wanted
 
 
@@ -75,7 +75,7 @@ def check_weights(config: ModelConfig, weights: Weights) -> None:
     for name, tensor in weights.items():
         if tensor.shape != shapes[name]:
             raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shapes[name]}")
-        if tensor.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+        if tensor.dtype not in PRECISIONS:
             raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
         if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach())):
             raise ModelError(f"tensor {name!r} holds NaN or infinity; the training run probably diverged")

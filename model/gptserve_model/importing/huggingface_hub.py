@@ -1,0 +1,115 @@
+"""Downloads from the Hugging Face hub, with errors that say what to do. The client is imported late,
+because it is slow to import and seldom needed."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gptserve_model.errors import ModelError
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def download_snapshot(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The folder of a revision, with these files in it. With no network, it is what is already here."""
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    with _explained(name):
+        try:
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+            return Path(folder)
+        except errors.LocalEntryNotFoundError:
+            # The client refuses a snapshot that lacks any matching file, even one that is never read.
+            for file in ("config.json", "adapter_config.json", "tokenizer.json"):
+                if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+                    return Path(found).parent
+            raise
+
+
+def download_first(name: str, files: list[str], revision: str | None = None) -> Path | None:
+    """The first of `files` that the repository has."""
+    from huggingface_hub import errors, hf_hub_download
+
+    unreachable = None
+    with _explained(name):
+        for file in files:
+            try:
+                return Path(hf_hub_download(name, file, revision=revision))
+            except errors.LocalEntryNotFoundError as error:  # A later one may be here already.
+                unreachable = error
+            except errors.EntryNotFoundError:
+                continue
+        if unreachable:
+            raise unreachable
+    return None
+
+
+def download_file(name: str, file: str) -> Path:
+    if not (path := download_first(name, [file])):
+        raise ModelError(f"{name} on the Hugging Face hub has no {file}")
+    return path
+
+
+def list_files(name: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    with _explained(name):
+        return HfApi().list_repo_files(name)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with _quiet_client():
+            yield
+    except Exception as error:  # The hub's own errors share no base with its HTTP client's.
+        raise ModelError(_explanation(name, error)) from None
+
+
+def _explanation(name: str, error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    # The client reports most refusals as a file that is missing from its own cache.
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    cause = cause or error
+    reason = str(cause).strip().partition("\n")[0]
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{name} is gated: accept its terms on its page of the Hugging Face hub, then {log_in}"
+    if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+        return (
+            f"{name} is no file or folder, and the Hugging Face hub did not supply it: "
+            f"check the spelling, or if the model is private, {log_in}"
+        )
+    if constants.HF_HUB_OFFLINE:
+        return f"{name} is no file or folder, has not been downloaded, and HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            f"{name} is no file or folder, has not been downloaded, "
+            f"and the Hugging Face hub cannot be reached ({reason}); check the network"
+        )
+    return f"{name} is no file or folder, and the Hugging Face hub did not supply it: {reason}"
+
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
+    """The client writes straight to stderr, which would break a log. A terminal still shows progress."""
+    from huggingface_hub import utils
+
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    hide_bars = not (utils.are_progress_bars_disabled() or (sys.stderr and sys.stderr.isatty()))
+    logger.setLevel(logging.CRITICAL)
+    if hide_bars:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        if hide_bars:
+            utils.enable_progress_bars()
