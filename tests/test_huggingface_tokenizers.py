@@ -86,13 +86,14 @@ def test_an_eos_that_only_the_tokenizer_names_also_ends_a_text(folder):
     assert model.defaults.eos_ids == (7, 9, model.tokenizer.id_of("<|eot|>"))
 
 
-def test_a_token_with_no_row_matters_only_if_the_template_writes_it(tmp_path):
+def test_a_token_with_no_row_matters_only_if_prompts_are_given_it(tmp_path):
     tiny_model("gpt2", vocab_size=260).save_pretrained(tmp_path)
     byte_tokenizer(pad_token="[PAD]").save_pretrained(tmp_path)
     assert len(load_model(tmp_path).tokenizer.encode("the[PAD]")) == 6
-    (tmp_path / "chat_template.jinja").write_text("[PAD]{{ messages[0].content }}")
-    with pytest.raises(ModelError, match="only 260 rows"):
-        load_model(tmp_path)
+    for use in ({"bos_token": "[PAD]", "add_bos_token": True}, {"chat_template": "[PAD]{{ messages }}"}):
+        byte_tokenizer(pad_token="[PAD]", **use).save_pretrained(tmp_path)
+        with pytest.raises(ModelError, match="only 260 rows"):
+            load_model(tmp_path)
 
 
 def test_the_default_template_is_chosen_as_transformers_chooses(folder):

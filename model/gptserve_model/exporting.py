@@ -10,12 +10,10 @@ import torch
 from gptserve_model.checkpoint import write_safetensors
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.huggingface_config import ACTIVATIONS, convert_config, parse_config
+from gptserve_model.importing.huggingface_config import ACTIVATIONS, FAMILIES, convert_config, parse_config
 from gptserve_model.importing.huggingface_weights import their_names
 from gptserve_model.model import Model
 from gptserve_model.weights import Weights, weight_shapes
-
-CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
 
 def export_folder(model: Model, folder: Path) -> None:
@@ -35,7 +33,7 @@ def export_folder(model: Model, folder: Path) -> None:
     ends = {"bos_token_id": defaults.bos_id, "eos_token_id": list(defaults.eos_ids) or None}
     if len(defaults.eos_ids) == 1:
         ends["eos_token_id"] = defaults.eos_ids[0]
-    about = {"architectures": [CLASSES[options["model_type"]]], "dtype": str(dtype).removeprefix("torch.")}
+    about = {"architectures": [FAMILIES[options["model_type"]]], "dtype": str(dtype).removeprefix("torch.")}
     files: dict[str, Any] = {"config.json": options | about | ends, "generation_config.json": ends}
     if model.tokenizer:
         files["tokenizer.json"] = json.loads(model.tokenizer.definition)

@@ -13,7 +13,6 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -56,6 +55,8 @@ class ModelCache:
 
     def put(self, state: str, contents: Contents) -> None:
         """Replaces what was stored for any other state of the source. Tensors must be contiguous."""
+        from filelock import FileLock  # It is slow to import, and most starts only read.
+
         tensors, metadata = contents
         size = sum(tensor.nbytes for tensor in tensors.values()) + sum(map(len, metadata.values()))
         if size > self._size_limit:

@@ -5,12 +5,11 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedModel
 
 from gptserve_model.config import SIZE_LIMITS
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.huggingface_folder import ADAPTER_CONFIG, ModelFolder
-from gptserve_model.importing.huggingface_weights import read_tensors
+from gptserve_model.importing.huggingface_weights import TheirModel, read_tensors
 
 if TYPE_CHECKING:  # peft is an extra.
     from peft import PeftConfig, PeftModel
@@ -43,7 +42,7 @@ def read_adapter_config(folder: ModelFolder) -> "PeftConfig":
     return config
 
 
-def attach_adapter(module: PreTrainedModel, folder: ModelFolder, config: "PeftConfig") -> "PeftModel":
+def attach_adapter(module: TheirModel, folder: ModelFolder, config: "PeftConfig") -> "PeftModel":
     """`module` in float32 with the adapter on it: merged in 16 bits, much of the change would round away."""
     from peft import PeftModel
 
@@ -61,7 +60,7 @@ def attach_adapter(module: PreTrainedModel, folder: ModelFolder, config: "PeftCo
     return adapted.eval()
 
 
-def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:
+def merge_adapter(adapted: "PeftModel") -> TheirModel:
     # A change to the embedding must not reach a head that is tied to it, nor the other way round.
     seen = set()
     for part in adapted.modules():
@@ -69,13 +68,13 @@ def merge_adapter(adapted: "PeftModel") -> PreTrainedModel:
             if parameter in seen:
                 setattr(part, name, torch.nn.Parameter(parameter.clone()))
             seen.add(parameter)
-    module: PreTrainedModel = adapted.merge_and_unload()
+    module = adapted.merge_and_unload()
     if module.get_output_embeddings().weight[-1].isnan().all():
         raise ModelError("the adapter adds tokens to the embedding, but has no rows for them in lm_head")
     return module
 
 
-def _resize_vocabulary(module: PreTrainedModel, rows: int) -> None:
+def _resize_vocabulary(module: TheirModel, rows: int) -> None:
     """New rows are NaN and not random, so that any which the adapter does not fill are noticed."""
     known = len(module.get_input_embeddings().weight)
     module.resize_token_embeddings(rows, mean_resizing=False)

@@ -13,7 +13,12 @@ from gptserve_model.weights import rotary_frequencies
 if TYPE_CHECKING:  # The importer shares ACTIVATIONS, and must start without transformers.
     from transformers import PreTrainedConfig
 
-FAMILIES = ["gpt2", "llama", "qwen2", "qwen3"]
+FAMILIES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -64,7 +69,7 @@ def parse_config(settings: dict[str, Any]) -> "PreTrainedConfig":
     """transformers' reading of a config.json: its defaults filled in, and older spellings translated."""
     from transformers import AutoConfig
 
-    _choose("model_type", settings.get("model_type"), FAMILIES)
+    _choose("model_type", settings.get("model_type"), list(FAMILIES))
     for name, feature in UNSUPPORTED.items():
         if settings.get(name):
             raise _refusal(name, settings[name], f" ({feature})")

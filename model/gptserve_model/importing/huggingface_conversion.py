@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import transformers
@@ -92,7 +93,7 @@ def convert_text_parts(folder: ModelFolder) -> tuple[Tokenizer, GenerationDefaul
 @contextmanager
 def _running_transformers() -> Iterator[None]:
     """In silence, as its reports would break a log, and with the caller's random numbers left alone."""
-    output = transformers.logging
+    output: Any = transformers.logging  # It has no annotations.
     with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.no_grad():
         verbosity, had_bars = output.get_verbosity(), output.is_progress_bar_enabled()
         output.set_verbosity(logging.CRITICAL)

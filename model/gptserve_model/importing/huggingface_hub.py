@@ -99,17 +99,21 @@ def _explanation(name: str, error: Exception) -> str:
 @contextmanager
 def _quiet_client() -> Iterator[None]:
     """The client writes straight to stderr, which would break a log. A terminal still shows progress."""
-    from huggingface_hub import utils
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
-    hide_bars = not (utils.are_progress_bars_disabled() or (sys.stderr and sys.stderr.isatty()))
+    hide_bars = not (are_progress_bars_disabled() or (sys.stderr and sys.stderr.isatty()))
     logger.setLevel(logging.CRITICAL)
     if hide_bars:
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         yield
     finally:
         logger.setLevel(level)
         if hide_bars:
-            utils.enable_progress_bars()
+            enable_progress_bars()

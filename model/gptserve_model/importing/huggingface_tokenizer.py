@@ -31,7 +31,7 @@ def load_tokenizer(folder: ModelFolder) -> TheirTokenizer:
     settings, model_settings = folder.settings("tokenizer_config.json"), folder.settings(CONFIG)
     folder.settings("tokenizer.json")  # transformers would not say which file is damaged.
     class_name = settings.get("tokenizer_class") or model_settings.get("tokenizer_class")
-    family = model_settings.get("model_type")
+    family = str(model_settings.get("model_type"))
     _check_class(class_name or TOKENIZER_MAPPING_NAMES.get(family))
     # transformers chooses a class by the family and these two names, and needs nothing else of config.json.
     known = family in transformers.CONFIG_MAPPING
@@ -86,7 +86,7 @@ def read_defaults(folder: ModelFolder, theirs: TheirTokenizer | None, rows: int)
 
     def ids(key: str) -> list[int]:
         """The model's own, and then the tokenizer's, which is often all that a fine-tune changes."""
-        named = next((source[key] for source in sources if source.get(key) is not None), [])
+        named: Any = next((source[key] for source in sources if source.get(key) is not None), [])
         candidates = [*(named if isinstance(named, list) else [named]), getattr(theirs, key, None)]
         # A small model made from GPT2Config keeps the default 50256, which it can never produce.
         return list(dict.fromkeys(id_ for id_ in candidates if isinstance(id_, int) and 0 <= id_ < rows))
@@ -136,18 +136,23 @@ def _without_byte_order_marks(folder: ModelFolder) -> Iterator[Path]:
 def _keeps_text(tokenizer: TheirTokenizer, as_saved: TheirTokenizer) -> bool:
     """Whether a text that the vocabulary can spell comes back from its tokens."""
     ordinary = sorted(set(as_saved.get_vocab().values()) - set(as_saved.added_tokens_decoder))
-    text = as_saved.decode(ordinary[:1000] + ordinary[-1000:]).replace("\ufffd", "")
-    text = as_saved.decode(as_saved.encode(text, add_special_tokens=False))  # as it is once normalised
-    return bool(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)).strip() == text.strip())
+    sample = str(as_saved.decode(ordinary[:1000] + ordinary[-1000:])).replace("\ufffd", "")
+    normalised = _round_trip(as_saved, sample)
+    return _round_trip(tokenizer, normalised) == normalised
+
+
+def _round_trip(tokenizer: TheirTokenizer, text: str) -> str:
+    return str(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False))).strip()
 
 
 def _drop_tokens_without_rows(definition: dict[str, Any], rows: int, template: str) -> list[str]:
     """A padding token is often added with no row for it, and transformers adds its classes' defaults.
 
-    The model works without them, unless its template writes one. Then they stay, and it is refused.
+    The model works without them, unless prompts are given one. Then they stay, and it is refused.
     """
     beyond = [token["content"] for token in definition["added_tokens"] if token["id"] >= rows]
-    if not beyond or any(token in template for token in beyond):
+    written = template + json.dumps(definition["post_processor"], ensure_ascii=False)
+    if not beyond or any(token in written for token in beyond):
         return []
     definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < rows]
     log.info("The embedding has no row for %s, so that is read as text.", ", ".join(map(ascii, beyond[:5])))

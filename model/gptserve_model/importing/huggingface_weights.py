@@ -5,14 +5,19 @@ import pickle
 import re
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+import transformers
 
 from gptserve_model.checkpoint import read_safetensors, refuse_placeholder
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
+from gptserve_model.importing.huggingface_config import FAMILIES
 from gptserve_model.weights import PRECISIONS, Weights, weight_shapes
+
+# One of transformers' models. Its own annotations leave out nearly all that is used here.
+TheirModel = Any
 
 # Our name for a module, and theirs. Several of theirs are joined by rows.
 GPT2_MODULES = {
@@ -79,7 +84,7 @@ def _unpickle(file: Path) -> Weights:
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
-def build_module(theirs: PreTrainedConfig, config: ModelConfig, tensors: Weights) -> PreTrainedModel:
+def build_module(theirs: transformers.PreTrainedConfig, config: ModelConfig, tensors: Weights) -> TheirModel:
     """transformers' model, with every weight from `tensors`.
 
     It is given tensors and never the folder, where it would also look for adapters and code.
@@ -89,8 +94,8 @@ def build_module(theirs: PreTrainedConfig, config: ModelConfig, tensors: Weights
     if needed > MOST_NEEDED_PER_STORED * stored:
         raise ModelError(f"config.json calls for {needed:,} parameters, but the weights hold {stored:,}")
     precisions = {t.dtype for name, t in tensors.items() if t.dtype in PRECISIONS and not BUFFERS.match(name)}
-    module: PreTrainedModel
-    module, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)].from_pretrained(
+    model_class: type[TheirModel] = getattr(transformers, FAMILIES[theirs.model_type])
+    module, report = model_class.from_pretrained(
         None,
         config=theirs,
         state_dict=tensors,
@@ -121,14 +126,14 @@ def precisions_of(tensors: Weights) -> dict[str, torch.dtype]:
 
 
 def take_weights(
-    module: PreTrainedModel, config: ModelConfig, stored: dict[str, torch.dtype]
+    module: TheirModel, config: ModelConfig, stored: dict[str, torch.dtype]
 ) -> tuple[ModelConfig, Weights]:
     """Empties `module` into our layout, so that the model is never held twice."""
     gpt2, embedding = module.config.model_type == "gpt2", module.get_input_embeddings().weight
     # An adapter may have added tokens, and a head that was saved or trained apart is no longer tied.
     tied = config.tied and torch.equal(embedding, module.get_output_embeddings().weight)
     config = config.model_copy(update={"tied": tied, "vocab_size": len(embedding)})
-    theirs = {_unprefixed(name): tensor for name, tensor in module.state_dict().items()}
+    theirs: Weights = {_unprefixed(name): tensor for name, tensor in module.state_dict().items()}
     module.to("meta")
 
     def take(name: str) -> torch.Tensor:
