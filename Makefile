@@ -1,16 +1,21 @@
 # Each target creates .venv on first use, from the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 GPU_TESTS := -m 'gpu and not network' --numprocesses auto --maxprocesses 8
 
-.PHONY: serve test test-slow test-gpu gpu-check soak lint lock
+.PHONY: serve test test-lowest test-slow test-gpu gpu-check soak lint lock
 
 serve: .venv/.runtime
 	$(BIN)/gptserve serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# The quick tests on the oldest releases that pyproject.toml allows. On Linux, that torch is a CUDA build of 5 GB.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest $(ARGS)
 
 # Real hub models, installing the built package, lm-evaluation-harness, Chromium, nginx, Ray and schemathesis.
 test-slow: .venv/.harness
@@ -62,4 +67,12 @@ $(BIN)/pip:
 
 .venv/.harness: .venv/.dev
 	$(PIP) '.[harness,ray]'
+	touch $@
+
+# Only the package's own dependencies are held at their lowest. The test tools are as new as those allow.
+$(LOWEST)/.installed: pyproject.toml | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile pyproject.toml --extra peft --resolution lowest-direct --python $(LOWEST) \
+		--quiet --output-file $(LOWEST)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/pins.txt --editable '.[dev,peft]'
 	touch $@
