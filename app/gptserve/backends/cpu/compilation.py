@@ -1,64 +1,60 @@
-"""Compiles the kernels once for each machine, and keeps the result in the user's cache folder."""
+"""Compiles the kernels once for each machine, and keeps the result in the user's cache folder.
+
+Numba's own cache is not used: it watches only one source file, and runs whatever bytes it finds.
+"""
 
 import ctypes
 import hashlib
 import logging
+import pickle
 import sys
-import tempfile
-import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import llvmlite
 import numba
 from llvmlite import binding
-from platformdirs import user_cache_path
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+from numba.core.serialize import dumps
 
+from gptserve.backends.cpu.kernel_cache import read_kernels, write_kernels
 from gptserve.backends.cpu.language import INT, OPTIONS
 from gptserve.backends.cpu.replay import YIELD_SYMBOL, replay
-from gptserve.backends.cpu.target import FEATURES
 
 log = logging.getLogger(__name__)
-NOTICE_SECONDS = 1.5  # loading from the cache takes less
+
+
+def compiled_replay() -> Callable[[int, int], None]:
+    entry: Callable[[int, int], None] = _load_or_compile().entry_point
+    return entry
 
 
 @cache
-def compiled_replay() -> Callable[[int, int], None]:
+def _load_or_compile() -> CompileResult:
     if sys.platform == "win32":
         yielder = ctypes.windll.kernel32.SwitchToThread
     else:
         yielder = ctypes.CDLL(None).sched_yield
     binding.add_symbol(YIELD_SYMBOL, ctypes.cast(yielder, ctypes.c_void_p).value)
 
-    dispatcher = numba.njit(nogil=True, **OPTIONS)(replay)
-    if folder := _cache_folder():
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            dispatcher.enable_caching()
-        finally:
-            numba.config.CACHE_DIR = usual
-    notice = threading.Timer(
-        NOTICE_SECONDS, log.info, ["Compiling kernels for this CPU; later starts skip this."]
-    )
-    notice.start()
-    try:
-        entry: Callable[[int, int], None] = dispatcher.compile((INT, INT))
-    finally:
-        notice.cancel()
-    return entry
+    key = _cache_key()
+    if cached := read_kernels(key):
+        cpu_target.target_context.refresh()  # This defines the symbols that the machine code refers to.
+        return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(cached))
+    log.info("Compiling kernels for this CPU.")
+    dispatcher = numba.njit((INT, INT), nogil=True, **OPTIONS)(replay)
+    (compiled,) = dispatcher.overloads.values()
+    write_kernels(key, dumps(compiled._reduce()))
+    return compiled
 
 
-def _cache_folder() -> Path | None:
-    """Named after all the source that goes into the kernels: Numba watches only `replay`'s file."""
+def _cache_key() -> str:
+    """Stands for all that the machine code depends on: the source, the compilers and the processor."""
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(repr((processor, numba.__version__, llvmlite.__version__, sys.version)).encode())
     here = Path(__file__).parent
-    digest = hashlib.sha256(FEATURES.encode())
     for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(source.read_bytes())
-    folder = user_cache_path("gptserve", appauthor=False) / "kernels" / digest.hexdigest()[:16]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        log.warning("Kernels are compiled at every start, because they cannot be cached: %s", error)
-        return None
-    return folder
+    return digest.hexdigest()[:32]
