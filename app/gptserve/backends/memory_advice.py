@@ -1,11 +1,17 @@
-"""Turns running out of device memory at start-up into a message that names the option to change."""
+"""Turns running out of memory at start-up into a message that names the option to change."""
 
+import errno
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from pydantic import ByteSize
+
+from gptserve.backends.settings import RunnerSettings
 from gptserve_model.errors import GptserveError
 
-FOR_WEIGHTS = "the weights; choose a 16-bit --dtype, or --device cpu"
+FOR_WEIGHTS = "the weights; choose a smaller --dtype, or another --device"
 FOR_POOL = "the KV cache; lower --kv-memory"
 FOR_BUFFERS = "a step's buffers; lower --max-batch or --kv-memory"
 
@@ -14,7 +20,38 @@ FOR_BUFFERS = "a step's buffers; lower --max-batch or --kv-memory"
 def if_memory_runs_out(advice: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # torch's allocator, the driver and Triton each raise their own kind
-        if "out of memory" not in str(error).lower():
-            raise
-        raise GptserveError(f"the GPU has too little free memory for {advice}") from None
+    except (RuntimeError, OSError, MemoryError) as error:
+        words = str(error).lower()
+        # Torch's allocators, the driver and Triton each raise their own kind of RuntimeError.
+        if "out of memory" in words:
+            raise GptserveError(f"the GPU has too little free memory for {advice}") from None
+        refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        if refused or "can't allocate memory" in words:
+            raise GptserveError(f"this machine has too little memory for {advice}") from None
+        raise
+
+
+def check_pool_fits(pool_bytes: int, cgroup: Path = Path("/sys/fs/cgroup")) -> None:
+    """Refuse a KV pool in main memory that could never be filled.
+
+    The system grants pages only as they are touched, so it would kill the server later, under load.
+    The default size passes anywhere, since a small machine's few requests use little of it.
+    """
+    memory = _memory_limit(cgroup)
+    if memory and pool_bytes > max(memory, RunnerSettings().kv_memory):
+        wanted, held = (ByteSize(size).human_readable() for size in (pool_bytes, memory))
+        raise GptserveError(
+            f"the KV cache would grow to {wanted}, and there is {held} of memory in all; "
+            "lower --kv-memory or --max-batch"
+        )
+
+
+def _memory_limit(cgroup: Path) -> int | None:
+    """The machine's memory or its container's share, in bytes, where the system tells."""
+    limits = []
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, and never grants what it lacks.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            limits.append(int((cgroup / file).read_text()))
+    return min(limits, default=None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
+from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.noise import token_hash
 from gptserve.backends.runner import NO_TOKEN, Capacity, Chunk, Draw, Pick
 from gptserve.backends.settings import DtypeName, RunnerSettings
@@ -41,6 +41,8 @@ class ReferenceRunner:
         block_bytes = BLOCK_SIZE * math.prod(slot) * precision.itemsize
         capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
         self.capacity = replace(capacity, cache_blocks=0)  # here, a hit would change an answer's last bits
+        if device == "cpu":
+            check_pool_fits(capacity.blocks * block_bytes)
         with if_memory_runs_out(FOR_POOL):
             self.pool = torch.empty(self.capacity.blocks * BLOCK_SIZE, *slot, dtype=precision, device=device)
         self._logits = torch.empty(0)

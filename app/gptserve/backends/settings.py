@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 
 from gptserve_model.devices import DeviceName
 
 DtypeName = Literal["float32", "bfloat16", "float16", "int8"]
 MAX_LOGPROBS = 20  # alternatives that a backend can report for one token
+MAX_MEMORY = ByteSize(64 << 40)  # twice what the largest rented machines have
 
 
 class RunnerSettings(BaseModel):
@@ -35,3 +36,10 @@ class RunnerSettings(BaseModel):
         description="On a CPU, how far the KV cache may grow only to keep earlier prompts.",
     )
     speculation: bool = Field(True, description="Guess tokens ahead, while that pays. Answers do not change.")
+
+    @field_validator("kv_memory", "prefix_cache_memory")
+    @classmethod
+    def _a_machine_could_have_it(cls, size: ByteSize) -> ByteSize:
+        if not 0 <= size <= MAX_MEMORY:
+            raise ValueError(f"it must be a size from 0 to {MAX_MEMORY.human_readable()}, such as 512MiB")
+        return size

@@ -13,6 +13,7 @@ from gptserve.backends.cpu.packing import pack
 from gptserve.backends.cpu.recorder import record
 from gptserve.backends.cpu.target import PANEL
 from gptserve.backends.cpu.workspace import BlockShape, Workspace
+from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.runner import Capacity, Chunk, Pick, Step
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.model import Model
@@ -36,16 +37,20 @@ class CpuRunner:
         block_bytes = 4 * BlockShape.of(config, paired).block_stride
         step_tokens = min(MAX_STEP_TOKENS, STEP_WORK * threads // self._parameters)
         capacity = Capacity.plan(config, settings, PANEL, block_bytes, step_tokens, lazy_pool=True)
+        check_pool_fits(capacity.blocks * block_bytes)
         self.capacity = replace(capacity, run_rows=min(MAX_RUN_ROWS, RUN_WORK * threads // self._parameters))
 
-        torch.set_num_threads(threads)  # for packing; steps do not use torch
-        stored = model.serving_weights()
-        weights = pack(config, stored, paired)
-        if dtype == "int8":
-            weights = quantize(config, weights, threads, stored)
+        # Torch only packs. It gets no more threads than it has, since in a forked child those would hang.
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+        with if_memory_runs_out(FOR_WEIGHTS):
+            stored = model.serving_weights()
+            weights = pack(config, stored, paired)
+            if dtype == "int8":
+                weights = quantize(config, weights, threads, stored)
         self.read_back = weights.read_back
-        self._program = record(config, weights, self.capacity)
-        self._space = Workspace(config, weights, self.capacity, threads)
+        with if_memory_runs_out(FOR_BUFFERS):
+            self._program = record(config, weights, self.capacity)
+            self._space = Workspace(config, weights, self.capacity, threads)
         self.pool = self._space.pool
         blocks = self.pool.view(np.int32).reshape(capacity.blocks, -1)
         self._pages = blocks[: capacity.cache_blocks, ::1024]  # a word of each page that may be touched ahead
