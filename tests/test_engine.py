@@ -1,5 +1,7 @@
 """Contexts, limits and lifetimes of requests."""
 
+import errno
+import os
 import threading
 import time
 from types import SimpleNamespace
@@ -7,13 +9,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gptserve.backends import memory_advice
+from gptserve.backends.cpu import crew, memory
+from gptserve.backends.settings import RunnerSettings
 from gptserve.engine import engine as engine_module
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.errors import GptserveError
 from gptserve_model.torch_ops import logits
 from tests.models import LLAMA, random_model
-from tests.running import answer, open_engine, open_runner, wait_until
+from tests.running import GPU, answer, open_engine, open_runner, wait_until
 
 CONTEXT = 40
 MODEL = random_model(**LLAMA | {"tied": False}, context=CONTEXT)
@@ -76,6 +81,63 @@ def test_the_pool_is_sized_for_the_batch_and_capped(backend):
         open_runner(MODEL, backend, kv_memory=100)
 
 
+@pytest.mark.parametrize("option", ["kv_memory", "prefix_cache_memory"])
+@pytest.mark.parametrize("size", ["1PiB", 10**30, -1])
+def test_a_size_that_no_machine_has_is_refused(option, size):
+    with pytest.raises(ValueError, match=option):
+        RunnerSettings(**{option: size})
+
+
+@pytest.mark.skipif(os.name != "posix" or GPU, reason="there, the allocation itself is refused")
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_pool_that_is_larger_than_the_machine_is_refused(backend):
+    model = random_model(**LLAMA, context=2**17, layers=40, heads=8, head_size=32)  # 10 GiB a context
+    with pytest.raises(GptserveError, match=r"grow to 30\.0TiB.*lower --kv-memory"):
+        open_runner(model, backend, kv_memory="30TiB", max_batch=4096)
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_pool_must_fit_its_container_unless_it_is_the_default(tmp_path, file):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / file).write_text(f"{1 << 30}\n")
+    memory_advice.check_pool_fits(2 << 30, tmp_path)
+    with pytest.raises(GptserveError, match=r"1\.0GiB of memory"):
+        memory_advice.check_pool_fits(3 << 30, tmp_path)
+
+
+def test_buffers_that_the_system_refuses_name_the_option(monkeypatch):
+    def at_most_a_gigabyte(descriptor, size, **options):
+        if size > 1 << 30:
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return real(descriptor, size, **options)
+
+    real = memory.mmap.mmap
+    monkeypatch.setattr(memory.mmap, "mmap", at_most_a_gigabyte)
+    with pytest.raises(GptserveError, match="lower --max-batch"):
+        open_runner(random_model(vocab_size=100_000, width=16), max_batch=4096)
+
+
+def test_threads_that_the_system_refuses_name_the_option_and_leave_none_behind(monkeypatch):
+    def only_three(thread):
+        if thread.name == "gptserve-cpu-4":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    before, start = set(threading.enumerate()), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", only_three)
+    with pytest.raises(GptserveError, match="lower --threads"):
+        open_runner(MODEL, threads=1024)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_worker_thread_that_fails_fails_the_engine(monkeypatch, caplog):
+    monkeypatch.setattr(crew, "compiled_replay", lambda: 1 / 0)
+    with open_engine(random_model(width=512, context=CONTEXT), threads=2) as engine:
+        with pytest.raises(UnavailableError, match="failed"):
+            answer(engine, [1], max_new_tokens=100_000)
+        assert "ZeroDivisionError" in caplog.text
+
+
 def test_the_queue_is_bounded_and_cancelling_frees_it():
     with open_engine(MODEL, max_batch=2, max_queue=3) as engine:
         requests = [endless(engine) for _ in range(5)]
@@ -88,12 +150,16 @@ def test_the_queue_is_bounded_and_cancelling_frees_it():
         assert len(answer(engine, [1], max_new_tokens=3).token_ids) == 3
 
 
-def test_a_failure_reaches_running_and_waiting_requests():
+@pytest.mark.parametrize("kind", [ZeroDivisionError, BaseException])  # Rust's panics are no Exception.
+def test_a_failure_reaches_running_and_waiting_requests(kind):
+    def fail(_):
+        raise kind
+
     with open_engine(MODEL, max_batch=1) as engine:
         told = threading.Event()
         engine.on_failure = told.set
         requests = [endless(engine), endless(engine)]
-        engine.runner.step = lambda _: 1 / 0
+        engine.runner.step = fail
         for request in requests:
             with pytest.raises(UnavailableError, match="failed"):
                 list(engine.follow(request, streaming=True))

@@ -1,14 +1,15 @@
 """The Python API: the server's engine, in your own process."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from os import PathLike
-from typing import Any, Self, cast, overload
+from typing import Any, NoReturn, Self, cast, overload
 
 from pydantic import ValidationError
 
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.admission import is_batch
+from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
@@ -18,6 +19,36 @@ from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
 
 Prompt = str | list[int]
+
+
+class Stream:
+    """The deltas of one answer. Work begins at the first read.
+
+    A plain generator that is held in a variable never learns that a `for` loop has left it. So each
+    loop gets a generator of its own, which suspends the work when Python drops it. Reading on resumes it.
+    """
+
+    def __init__(self, engine: Engine, request: Request, deltas: Generator[Delta, None, None]) -> None:
+        self._engine, self._request, self._deltas = engine, request, deltas
+        self._suspended = False
+
+    def __iter__(self) -> Iterator[Delta]:
+        try:
+            while (delta := next(self, None)) is not None:
+                yield delta
+        finally:
+            self._suspended = True
+            self._engine.suspend(self._request)
+
+    def __next__(self) -> Delta:
+        if self._suspended:
+            self._suspended = False
+            self._engine.resume(self._request)
+        return next(self._deltas)
+
+    def close(self) -> None:
+        """End the answer for good, as dropping the stream does."""
+        self._deltas.close()
 
 
 class LanguageModel:
@@ -55,9 +86,10 @@ class LanguageModel:
                 self._engine.cancel(request)
         return answers if many else answers[0]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Delta]:
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Deltas as they come; the last is a Completion. Leaving the loop early stops the work."""
-        return self._stream(*self._prepare([prompt], options))
+        (request,) = self._prepare([prompt], options)
+        return Stream(self._engine, request, self._stream(request))
 
     def close(self) -> None:
         self._finalizer()
@@ -68,10 +100,13 @@ class LanguageModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a loaded model cannot be sent to another process; call gptserve.load() there")
+
     def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Request]:
         checked = validate(GenerationOptions, options)
         return [self._engine.prepare(prompt, checked) for prompt in prompts]
 
-    def _stream(self, request: Request) -> Iterator[Delta]:
+    def _stream(self, request: Request) -> Generator[Delta, None, None]:
         self._engine.submit(request)
         yield from self._engine.follow(request, streaming=True)

@@ -4,28 +4,44 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import UnknownModelError
 
+# Clients read these, so they hold no path and nothing from a file.
+Absence = Literal["is not loaded yet", "could not be loaded; the server's log says why", "has been removed"]
+
 
 class Catalog:
+    """Engines by name, and the reason for each name of this server's that has none."""
+
     def __init__(self) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self.failed = False
         self._lock = threading.Lock()
         self._current: dict[str, Engine] = {}
+        self._absent: dict[str, Absence] = {}
         self._users: Counter[Engine] = Counter()
 
-    def put(self, name: str, engine: Engine | None) -> None:
-        """Add or replace a model, or with None remove it."""
+    def put(self, name: str, engine: Engine) -> None:
+        """Add or replace a model."""
+        engine.on_failure = self.fail
         with self._lock:
-            old = self._current.pop(name, None)
-            if engine:
-                engine.on_failure = self._fail
-                self._current[name] = engine
-            if old and old not in self._users:
-                old.stop()
+            self._withdraw(name)
+            self._current[name] = engine
+            self._absent.pop(name, None)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._withdraw(name)
+            self._absent[name] = "has been removed"
+
+    def reserve(self, name: str, reason: Absence) -> None:
+        """Keep other models from answering for this one. If an earlier version is served, it stays."""
+        with self._lock:
+            if name not in self._current:
+                self._absent[name] = reason
 
     def current(self) -> list[Engine]:
         """By name. The first is the default."""
@@ -37,17 +53,26 @@ class Catalog:
         with self._lock:
             return list({*self._current.values(), *self._users})
 
+    def why_empty(self) -> str:
+        """For when there is no model to serve. It names none, since `/health` needs no key."""
+        reasons = sorted(set(self._absent.copy().values()))
+        return "; ".join(f"a model {reason}" for reason in reasons) or (
+            "the folder has no .safetensors checkpoint or Hugging Face folder yet"
+        )
+
     @contextmanager
     def use(self, name: str | None, any_name: bool = False) -> Iterator[Engine]:
-        """With `any_name`, a server that has only one model does not mind what it is called."""
+        """With `any_name`, a server's only model also answers to names that were never this server's."""
         with self._lock:
+            if name in self._absent:
+                raise UnknownModelError("model", f"{name!r} {self._absent[name]}")
+            if not self._current:
+                raise UnknownModelError("model", self.why_empty())
             if name is None or (any_name and len(self._current) == 1):
-                name = min(self._current, default="")
+                name = min(self._current)
             if name not in self._current:
                 names = ", ".join(map(repr, sorted(self._current)))
-                raise UnknownModelError(
-                    "model", f"this server has only {names}" if names else "there is none yet"
-                )
+                raise UnknownModelError("model", f"this server has only {names}")
             engine = self._current[name]
             self._users[engine] += 1
         try:
@@ -58,6 +83,12 @@ class Catalog:
                 if engine not in self._users and self._current.get(name) is not engine:
                     engine.stop()
 
-    def _fail(self) -> None:
+    def fail(self) -> None:
+        """A thread that the server needs has ended, and has logged why. The process is to follow."""
         self.failed = True
         self.on_failure()
+
+    def _withdraw(self, name: str) -> None:
+        old = self._current.pop(name, None)
+        if old and old not in self._users:
+            old.stop()

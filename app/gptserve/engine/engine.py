@@ -1,6 +1,7 @@
 """The engine's thread: takes in requests, steps the batch, and delivers each token."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from gptserve.engine.turns import Turns
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
-STALL_SECONDS = 60.0  # no healthy step takes this long
+STALL_SECONDS = 60.0  # No healthy step takes this long, unless the whole process is paused.
 PAUSE_SECONDS = 0.05  # that a step may take when it has prompts to read and streams that wait
 
 Status = Literal["ok", "stalled", "stopped", "failed"]
@@ -54,7 +55,8 @@ class Engine:
         self._lock = threading.Lock()  # over the next two
         self._unfinished: set[Request] = set()
         self._ended: Literal["stopped", "failed"] | None = None
-        self._step_started: float | None = None
+        self._suspended: set[Request] = set()  # unfinished, but out of the scheduler
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="gptserve-engine", daemon=True)
         self._thread.start()
 
@@ -66,10 +68,12 @@ class Engine:
         self, prompt: Any, options: GenerationOptions, count: int, score: bool = False
     ) -> list[Request]:
         """Requests for `count` different answers. With `score`, each also scores the prompt."""
+        self._refuse_after_fork()
         return self._admission.prepare(prompt, options, count, score)
 
     def submit(self, *requests: Request) -> None:
         """Start one client's requests, all or none. Their output arrives in their mailboxes."""
+        self._refuse_after_fork()
         now, client = time.perf_counter(), Client()
         with self._lock:
             self.check_room(len(requests))
@@ -102,6 +106,7 @@ class Engine:
             while not isinstance(delta := request.mailbox.take(), Completion):
                 if delta:
                     yield delta
+                self._refuse_after_fork()
                 arrived.wait()
                 arrived.clear()
             yield delta
@@ -112,6 +117,15 @@ class Engine:
         """Stop work on a request by the next step. Harmless if it has ended or never began."""
         if request in self._unfinished:
             self._inbox.put((self._retire, request))
+
+    def suspend(self, request: Request) -> None:
+        """Stop work on a request and free its memory, but keep its place in its answer for `resume`."""
+        if request in self._unfinished:
+            self._inbox.put((self._suspend, request))
+
+    def resume(self, request: Request) -> None:
+        """Go on with a suspended request. As after a preemption, its answer does not change."""
+        self._inbox.put((self._resume, request))
 
     def stop(self) -> None:
         """Fail the unfinished requests after the current step, and end the threads."""
@@ -131,25 +145,23 @@ class Engine:
 
     @property
     def status(self) -> Status:
-        started = self._step_started
-        stalled = started is not None and time.monotonic() - started > STALL_SECONDS
-        return self._ended or ("stalled" if stalled else "ok")
+        """A hang shows only to a caller who asks regularly, because that tells it from a pause."""
+        return self._ended or ("stalled" if self._turns.held_seconds() > STALL_SECONDS else "ok")
 
     @property
     def waiting(self) -> int:
-        return max(0, len(self._unfinished) - len(self.scheduler.running))
+        return max(0, len(self._unfinished) - len(self._suspended) - len(self.scheduler.running))
 
     def _run(self) -> None:
         try:
             while not self._ended and self._read_inbox():
                 self._turns.take(self)
-                self._step_started = started = time.monotonic()
+                started = time.monotonic()
                 try:
                     self._step()
                 finally:
-                    self._step_started = None
                     self._turns.give_back(self, time.monotonic() - started)
-        except Exception:
+        except BaseException:  # A panic in a library that is written in Rust is no Exception.
             log.exception("The engine failed.")
             self._end("failed")
         self._turns.leave(self)
@@ -214,9 +226,30 @@ class Engine:
 
     def _retire(self, request: Request) -> None:
         if request in self._unfinished:
-            self.scheduler.remove(request)
+            if request not in self._suspended:
+                self.scheduler.remove(request)
+            self._suspended.discard(request)
             with self._lock:
                 self._unfinished.discard(request)
+
+    def _suspend(self, request: Request) -> None:
+        if request in self._unfinished and request not in self._suspended:
+            self.scheduler.remove(request)
+            self._suspended.add(request)
+
+    def _resume(self, request: Request) -> None:
+        if request in self._suspended:
+            self._suspended.remove(request)
+            self.scheduler.waiting.append(request)
+
+    def _refuse_after_fork(self) -> None:
+        """A forked child has none of the engine's threads, so it would wait for ever."""
+        if os.getpid() != self._process:
+            raise UnavailableError(
+                "this model was loaded before the process forked, and its threads stayed in the parent; call "
+                'gptserve.load() in each worker, best under multiprocessing.get_context("spawn"), '
+                "or share one model between threads"
+            )
 
     def _ending(self) -> UnavailableError:
         return UnavailableError(

@@ -4,23 +4,25 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 
+from gptserve.backends.forking import make_forks_safe
 from gptserve.backends.selection import choose_threads, create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.catalog import Catalog
 from gptserve.engine.engine import Engine
 from gptserve.engine.heap import trim_heap
+from gptserve.engine.model_files import model_at, models_in
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
-from gptserve.engine.watching import Watcher, checkpoints_in
+from gptserve.engine.watching import Watcher
 from gptserve_model.checkpoint import is_checkpoint
-from gptserve_model.errors import ModelError
 from gptserve_model.importing.settings import ImportSettings
-from gptserve_model.loading import load_model
+from gptserve_model.loading import is_model_folder, load_model
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +33,15 @@ def start_engine(
     settings: RunnerSettings,
     max_queue: int | None,
     turns: Turns | None = None,
+    name: str | None = None,
 ) -> Engine:
+    """Load and warm a model. It keeps its own name unless it is given one."""
     started = time.monotonic()
+    make_forks_safe()
     model = load_model(source, importing)
     trim_heap()
-    info, parameters, runner = model.info, model.parameters, create_runner(model, settings)
+    info = replace(model.info, name=name or model.name)
+    parameters, runner = model.parameters, create_runner(model, settings)
     del model  # before a draft is made, so that three copies of the weights are never held
     engine = Engine(info, runner, max_queue, turns, settings.speculation, choose_threads(settings))
     try:
@@ -56,20 +62,20 @@ def start_engine(
 def open_catalog(
     source: str | None, importing: ImportSettings, settings: RunnerSettings, max_queue: int
 ) -> Iterator[Catalog]:
-    """One model, or a folder's checkpoints. Our own checkpoint files are loaded again when they change."""
-    catalog, path = Catalog(), Path(source or "").expanduser()
-    load = partial(start_engine, importing=importing, settings=settings, max_queue=max_queue, turns=Turns())
+    """One model, or all that a folder has. A folder and our own checkpoint files are watched for changes."""
+    catalog, path, turns = Catalog(), Path(source or "").expanduser(), Turns()
+
+    def load(model: str | Path | None, name: str | None = None) -> Engine:
+        return start_engine(model, importing, settings, max_queue, turns, name)
+
     watcher = None
-    if source and path.is_dir() and not (path / "config.json").exists():
-        watcher = Watcher(catalog, partial(checkpoints_in, path), load)
+    if source and path.is_dir() and not is_model_folder(path):
+        watcher = Watcher(catalog, partial(models_in, path), load)
         watcher.start(already_loaded=False)
-        if not catalog.current() and checkpoints_in(path):
-            watcher.close()
-            raise ModelError(f"none of the checkpoints in {path} could be loaded")
-        log.info("Watching %s for .safetensors checkpoints.", path)
+        log.info("Watching %s for .safetensors checkpoints and Hugging Face folders.", path)
     else:
         if path.is_file() and is_checkpoint(path):
-            watcher = Watcher(catalog, lambda: [path], load)
+            watcher = Watcher(catalog, lambda _: model_at(path), load)
         engine = load(source)
         catalog.put(engine.model.name, engine)
         del engine  # or a replaced model would never be freed
