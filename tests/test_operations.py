@@ -4,13 +4,16 @@ import json
 import logging
 import os
 import signal
+import subprocess
+import sys
+import threading
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gptserve.api import logs
 from tests.clients import ENDLESS, MODEL, is_idle, post_raw
-from tests.running import server_process, serving, wait_until
+from tests.running import GPTSERVE, server_process, serving, wait_until
 
 
 def scrape(client):
@@ -93,6 +96,75 @@ def test_a_process_logs_json_and_serves_on_while_nobody_reads_its_log():
     assert [line["id"] for line in lines if line.get("status") == 200] == ids
     assert "secret" not in log
     assert process.returncode == 0
+
+
+NOISY = """
+import logging, sys, threading, warnings
+import gptserve.cli, gptserve.engine.startup as startup
+
+def with_own_handler(name):
+    logger = logging.getLogger(name)
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+    return logger
+
+def load_model(*_):
+    early.warning("from an early logger")
+    with_own_handler("late").warning("from a late logger")
+    warnings.warn("from a warning")
+    print("from a print\\rfrom a progress bar", file=sys.stderr)
+    thread = threading.Thread(target=lambda: {}["from a thread"])
+    thread.start()
+    thread.join()
+    raise ValueError("from the end")
+
+early, startup.load_model = with_own_handler("early"), load_model
+gptserve.cli.main()
+"""
+
+
+def json_log_of(*command):
+    environment = os.environ | {"GPTSERVE_LOG_FORMAT": "json", "GPTSERVE_PORT": "0"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    return [json.loads(line) for line in result.stderr.splitlines()]
+
+
+def test_whatever_libraries_print_is_json_in_a_json_log():
+    lines = json_log_of(sys.executable, "-c", NOISY, "serve")
+    sources = [
+        "an early logger",
+        "a late logger",
+        "a warning",
+        "a print",
+        "a progress",
+        "a thread",
+        "the end",
+    ]
+    assert all(f"from {source}" in line["message"] for source, line in zip(sources, lines, strict=True))
+    assert [line["level"] for line in lines[-2:]] == ["error", "error"]
+
+
+def test_a_mistaken_option_is_json_in_a_json_log():
+    (line,) = json_log_of(*GPTSERVE, "serve", "--kv-memory", "1PiB")
+    assert line["level"] == "error"
+    assert "--kv-memory: it must be a size from 0 to" in line["message"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a pipe non-blocking")
+def test_the_log_outlives_a_bad_record_and_a_pipe_that_would_block():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    handler, long = logs.BackgroundHandler(writing), "x" * 300_000  # more than a pipe holds
+    handler.setFormatter(logs.JsonFormatter())
+    for record in ({"msg": "%d", "args": ("text",), "name": "careless"}, {"msg": long}, {"msg": "last"}):
+        handler.emit(logging.makeLogRecord(record))
+    closer = threading.Thread(target=lambda: (handler.finish(), os.close(writing)))
+    closer.start()
+    with open(reading) as pipe:  # noqa: PTH123
+        first, *rest = (json.loads(line)["message"] for line in pipe)
+    assert "careless could not be formatted" in first
+    assert rest == [long, "last"]
 
 
 def test_a_log_that_is_not_read_drops_lines_and_says_so(monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -13,7 +13,8 @@ from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 
 from gptserve.api import attention, generate, metrics, openai_chat, openai_completions, tokens
-from gptserve.api.access import AccessLog
+from gptserve.api.access import PROBES, AccessLog
+from gptserve.api.connection import RefuseWhenCrowded
 from gptserve.api.doorbell import Doorbell
 from gptserve.api.errors import ERROR_RESPONSES, STATUSES, Backoff, error_response
 from gptserve.api.guard import Guard
@@ -38,7 +39,7 @@ PAGE_HEADERS = {
 class Health:
     """The counts are over all models, and the rest describes the default one."""
 
-    status: Status
+    status: Literal[Status, "no_model"]
     running: int
     waiting: int
     kv_blocks_used: int
@@ -46,6 +47,7 @@ class Health:
     device: str | None = None
     backend: str | None = None
     dtype: str | None = None
+    reason: str | None = None  # why there is no model
 
 
 def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
@@ -68,21 +70,10 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
 
     @app.get("/health", responses={503: {"model": Health}})
     async def health(response: Response) -> Health:
-        """200 only while every engine makes progress."""
-        engines, current = catalog.running(), catalog.current()
-        status: Status = next((engine.status for engine in current if engine.status != "ok"), "ok")
-        response.status_code = 200 if status == "ok" else 503
-        return Health(
-            status,
-            sum(len(engine.scheduler.running) for engine in engines),
-            sum(engine.waiting for engine in engines),
-            sum(engine.scheduler.pool.used for engine in engines),
-            *(
-                part
-                for e in current[:1]
-                for part in (e.model.name, e.runner.device, e.runner.backend, e.runner.dtype)
-            ),
-        )
+        """200 only while there is a model, and every engine makes progress."""
+        report = _health(catalog)
+        response.status_code = 200 if report.status == "ok" else 503
+        return report
 
     @app.get("/v1/models", responses=ERROR_RESPONSES)
     async def models() -> dict[str, Any]:
@@ -108,6 +99,7 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
     # The last one added sees a request first.
     public = frozenset(["/", "/health", *(f"/playground/{name}" for name in files)])
     app.add_middleware(Holding)
+    app.add_middleware(RefuseWhenCrowded, PROBES)
     app.add_middleware(Guard, settings, public)
     if settings.cors_origin:
         app.add_middleware(
@@ -119,6 +111,21 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
         )
     app.add_middleware(AccessLog, app.state.metrics)
     return app
+
+
+def _health(catalog: Catalog) -> Health:
+    engines, current = catalog.running(), catalog.current()
+    counts = (
+        sum(len(engine.scheduler.running) for engine in engines),
+        sum(engine.waiting for engine in engines),
+        sum(engine.scheduler.pool.used for engine in engines),
+    )
+    if not current:
+        return Health("failed" if catalog.failed else "no_model", *counts, reason=catalog.why_empty())
+    statuses: list[Status] = ["failed"] if catalog.failed else [engine.status for engine in current]
+    status = next((status for status in statuses if status != "ok"), statuses[0])
+    name, runner = current[0].model.name, current[0].runner
+    return Health(status, *counts, name, runner.device, runner.backend, runner.dtype)
 
 
 def _card(model: ModelInfo) -> dict[str, Any]:

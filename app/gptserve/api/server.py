@@ -1,35 +1,39 @@
-"""The server process: its socket, its start and its orderly end."""
+"""The server process: its start, its watchdog and its orderly end."""
 
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
-import time
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
 from gptserve.api.app import create_app
-from gptserve.api.connection import IDLE_SECONDS, Connection
+from gptserve.api.connection import IDLE_SECONDS, Connection, ConnectionLimit, allowed_connections
 from gptserve.api.guard import is_loopback
-from gptserve.api.logs import logging_to_stderr
+from gptserve.api.listener import bind, listen, url_of
 from gptserve.api.settings import ServerSettings
 from gptserve.engine.catalog import Catalog
+from gptserve.engine.clock import AwakeClock
 from gptserve.engine.startup import open_catalog
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
 FAREWELL_SECONDS = 3  # after the drain, for sending each unfinished request its error
+LONGEST_TICK_GAP_SECONDS = 2.0  # Idle connections are checked once a second.
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, which here also watches the engines, and drains them when it is told to stop."""
+
     def __init__(self, catalog: Catalog, settings: ServerSettings) -> None:
+        limit = ConnectionLimit(allowed_connections())
         config = uvicorn.Config(
             create_app(catalog, settings),
-            http=Connection,
+            http=cast(Any, partial(Connection, limit)),
             log_config=None,
             access_log=False,  # a query string holds a prompt
             proxy_headers=False,
@@ -39,20 +43,26 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._catalog, self._drain_seconds = catalog, settings.drain_seconds
+        self._clock = AwakeClock(LONGEST_TICK_GAP_SECONDS)
+        self._url = ""
+        self._ready: bool | None = None  # as it was last logged
         catalog.on_failure = lambda: setattr(self, "should_exit", True)
+        self.should_exit = catalog.failed
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        listen(listener)
+        self._url = url_of(listener)
         await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            log.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
         for engine in self._catalog.running():
             engine.fail_if_stalled()
+        self._log_readiness()
         if counter % 10 == 0:  # once a second
+            now = self._clock.now()
             for connection in list(self.server_state.connections):
-                cast(Connection, connection).drop_if_idle(time.monotonic())
+                cast(Connection, connection).drop_if_idle(now)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -66,10 +76,17 @@ class Server(uvicorn.Server):
         for engine in engines:
             engine.close()
 
+    def _log_readiness(self) -> None:
+        ready = bool(self._catalog.current())
+        if ready and not self._ready:
+            log.info("Ready at %s", self._url)
+        elif not ready and self._ready is not False:
+            log.warning("Listening at %s with nothing to serve: %s.", self._url, self._catalog.why_empty())
+        self._ready = ready
+
 
 def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
     with (
-        logging_to_stderr(settings.log_format == "json"),
         bind(settings.host, settings.port) as listener,
         open_catalog(model, importing, settings, settings.max_queue) as catalog,
     ):
@@ -79,19 +96,4 @@ def serve(model: str | None, settings: ServerSettings, importing: ImportSettings
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
         Server(catalog, settings).run([listener])
     if catalog.failed:
-        raise GptserveError("the engine failed; the cause is in the log above")
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Claim the port before the model loads. Connections are refused until the server listens."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    if os.name == "posix":  # on Windows this would share a port that is in use
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise GptserveError(
-            f"cannot listen on {host}:{port}: {error.strerror}; change --host or --port"
-        ) from None
-    return listener
+        raise GptserveError("the server failed; the cause is in the log above")

@@ -1,19 +1,50 @@
 """`gptserve serve`."""
 
-from typing import Annotated
+import logging
+import os
+import threading
+from contextlib import nullcontext
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
+from gptserve.api.logs import logging_stray_output, logging_to_stderr
 from gptserve.api.settings import ServerSettings
-from gptserve.cli.flags import MODEL_HELP, flags
+from gptserve.cli.flags import MODEL_HELP, Command, flags
+from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
+log = logging.getLogger(__name__)
 
+
+def _logged(command: Command) -> Command:
+    """Put all that the command says into the server's log, from a mistaken option to its last error."""
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        as_json, status = values["log_format"] == "json", 1
+        with logging_to_stderr(as_json), logging_stray_output() if as_json else nullcontext():
+            try:
+                command(**values)
+                status = 0
+            except (GptserveError, OSError) as error:
+                log.error("error: %s", error)
+            except Exception:
+                log.exception("The server failed.")
+        if any(thread.name.startswith("gptserve-") for thread in threading.enumerate()):
+            os._exit(status)  # An orderly exit would wait for a thread that hangs, or crash one that loads.
+        raise typer.Exit(status)
+
+    return run
+
+
+@_logged
 @flags("importing", ImportSettings, env=True)
 @flags("settings", ServerSettings, env=True)
 def run(
     model: Annotated[
-        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of checkpoints.", envvar="GPTSERVE_MODEL")
+        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of several.", envvar="GPTSERVE_MODEL")
     ] = None,
     *,
     settings: ServerSettings,
