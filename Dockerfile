@@ -10,7 +10,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /opt/uv \
     && pip install --no-cache-dir --constraint constraints.txt uv \
     && python3 -m venv --without-pip $VIRTUAL_ENV \
-    && uv pip install $TORCH_SOURCE --constraints constraints.txt --requirements pyproject.toml \
+    && uv pip install $TORCH_SOURCE --constraints constraints.txt --requirements pyproject.toml --extra peft \
     && cd $VIRTUAL_ENV/lib/python*/site-packages \
     && rm -rf torch/include torch/test
 COPY . .
@@ -21,8 +21,10 @@ FROM ${BASE}
 ARG SYSTEM_PACKAGES=""
 RUN if [ -n "$SYSTEM_PACKAGES" ]; then apt-get update \
     && apt-get install --yes --no-install-recommends $SYSTEM_PACKAGES && rm -rf /var/lib/apt/lists/*; fi
+# A new volume takes its folder's owner and mode, and gptserve uses its cache only if that is private.
 RUN useradd --create-home --uid 1000 gptserve \
-    && install --directory --owner gptserve /cache/gptserve /cache/huggingface /data/checkpoints
+    && install --directory --owner gptserve /cache/huggingface /data/checkpoints \
+    && install --directory --owner gptserve --mode 700 /cache/gptserve
 COPY --from=build /opt/gptserve /opt/gptserve
 COPY docker/as-checkpoints-owner /usr/local/bin/
 RUN chmod 755 /usr/local/bin/as-checkpoints-owner
@@ -31,7 +33,7 @@ ENV GPTSERVE_HOST=0.0.0.0 GPTSERVE_PORT=8000
 USER gptserve
 WORKDIR /data
 EXPOSE 8000
-# The first start compiles kernels, and may download a model.
+# The first start compiles kernels, and may download and convert a model.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['GPTSERVE_PORT'])); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["gptserve"]

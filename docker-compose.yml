@@ -14,7 +14,9 @@ services:
       - GPTSERVE_SPECULATION
       - GPTSERVE_PREFIX_CACHE
       - GPTSERVE_PREFIX_CACHE_MEMORY
+      - GPTSERVE_CACHE_SCOPE
       - GPTSERVE_API_KEY
+      - GPTSERVE_TRUSTED_PROXY
       - GPTSERVE_CORS_ORIGIN
       - GPTSERVE_ALLOWED_HOST=${GPTSERVE_ALLOWED_HOST:-gptserve} # with no key, the names besides localhost
       - GPTSERVE_LOG_FORMAT
@@ -24,7 +26,7 @@ services:
       - /tmp
     volumes:
       - ./checkpoints:/data/checkpoints:ro
-      - kernels:/cache/gptserve
+      - kernels:/cache/gptserve # compiled kernels, and converted Hugging Face models
       - hub:/cache/huggingface
     init: true # so that a signal also ends a server that is still loading
     stop_grace_period: 30s # longer than the server's 20 s drain
