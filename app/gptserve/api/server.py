@@ -50,7 +50,7 @@ class Server(uvicorn.Server):
         self.should_exit = catalog.failed
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         listen(listener)
         self._url = url_of(listener)
         await super().startup(sockets)
