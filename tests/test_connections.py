@@ -37,7 +37,9 @@ def test_more_idle_connections_than_descriptors_stop_no_stream_probe_or_reload(t
     save(tmp_path, "mine", "a")
     with (
         server_process(tmp_path, command=with_descriptors(200, 200, GPTSERVE)) as (_, client),
-        client.stream("POST", "/generate", json={"prompt": "a", "max_tokens": 30_000, "stream": True}) as stream,
+        client.stream(
+            "POST", "/generate", json={"prompt": "a", "max_tokens": 30_000, "stream": True}
+        ) as stream,
         ExitStack() as idle,
     ):
         lines = stream.iter_lines()
