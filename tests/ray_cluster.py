@@ -17,6 +17,7 @@ from ray import serve
 import gptserve
 from gptserve.ray_serve import build
 from tests.running import wait_until
+from tests.test_cache_scope import bearer, shared
 
 SEEDED = {"prompt": "ROMEO:", "seed": 7, "max_new_tokens": 200, "logprobs": 1}
 ENDLESS = {"prompt": "a", "max_new_tokens": 100_000, "ignore_eos": True}
@@ -81,6 +82,16 @@ def check_two_replicas(client):
     wait_until(lambda: len(replica_processes() - {victim}) == 2, seconds=120)
 
 
+def check_clients_are_apart(client):
+    """With one replica, so that a second client would find the first one's prompt there."""
+    assert len(replica_processes()) == 1
+    key = os.environ["GPTSERVE_API_KEY"]
+    posing = bearer(key)
+    posing["headers"]["X-Forwarded-For"] = "127.0.0.2"
+    for other in (bearer(key, address="127.0.0.3"), posing):
+        assert not shared(client, bearer(key, address="127.0.0.2"), other)
+
+
 def check_autoscaling(client):
     assert len(replica_processes()) == 1
     with httpx_sse.connect_sse(client, "POST", "/generate", json=ENDLESS) as source:
@@ -101,6 +112,9 @@ def main(folder):
     ) as client:
         serve.run(build({"min_replicas": "2", "max_replicas": "2"}))
         check_two_replicas(client)
+        serve.delete("default")
+        serve.run(build({"max_replicas": 1}))
+        check_clients_are_apart(client)
         serve.delete("default")
         serve.run(build({"max_replicas": 2, "target_ongoing_requests": 0.3, "upscale_delay_s": 0}))
         check_autoscaling(client)

@@ -99,7 +99,6 @@ def test_an_empty_prompt_starts_from_a_newline(client):
 
 
 BAD_FIELDS = [
-    ("prompt", "null"),
     ("prompt", "5"),
     ("prompt", "[]"),
     ("prompt", "[[]]"),
@@ -112,10 +111,10 @@ BAD_FIELDS = [
     ("temperature", "1e999"),
     ("temperature", "-1"),
     ("top_k", "0.5"),
-    ("top_p", "0"),
+    ("top_p", "-0.1"),
     ("min_p", "2"),
     ("seed", str(10**30)),
-    ("max_tokens", "-1"),
+    ("max_tokens", "-2"),
     ("max_new_tokens", str(10**9)),
     ("logprobs", "21"),
     ("repetition_penalty", "0"),
@@ -123,7 +122,7 @@ BAD_FIELDS = [
     ("logit_bias", f'{{"{MODEL.config.vocab_size}": 1}}'),
     ("logit_bias", '{"x": 1}'),
     ("logit_bias", '{"1": NaN}'),
-    ("stop", '""'),
+    ("stop", "5"),
     ("stop", '["\\udc00"]'),
     ("on_context_full", '"wrap"'),
 ]
@@ -147,6 +146,7 @@ def test_bad_requests_name_their_field_and_disturb_no_other(client, path):
         ("POST /generate", '{"prompt": "a", "model": "other"}', 404, "only 'random'"),
         ("POST /generate", "", 400, "not valid JSON"),
         ("POST /generate", b"\xff\xfe\xfd", 400, "not valid JSON"),
+        ("POST /generate", '{"prompt": null}', 400, "prompt: "),
         ("POST /generate", "[1]", 400, "JSON object"),
         pytest.param("POST /generate", "[" * 100_000, 400, "100 levels", id="deep"),
         pytest.param("POST /generate", " " * 5_000_000, 413, "limit", id="large"),
@@ -154,7 +154,7 @@ def test_bad_requests_name_their_field_and_disturb_no_other(client, path):
         ("POST /v1/completions", '{"prompt": "a", "suffix": "b"}', 400, "suffix: "),
         ("POST /v1/chat/completions", '{"messages": []}', 400, "messages: "),
         ("GET /generate?prompt=a&top_k=x", "", 400, "top_k"),
-        ("GET /nowhere", "", 404, "Not Found"),
+        ("GET /nowhere", "", 404, "no route GET '/nowhere'"),
         ("PUT /generate", "", 405, "Not Allowed"),
     ],
 )

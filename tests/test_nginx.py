@@ -14,6 +14,7 @@ import pytest
 
 from tests.clients import ENDLESS, MODEL, SEEDED, is_idle
 from tests.running import serving, wait_until
+from tests.test_cache_scope import bearer, shared
 
 pytestmark = pytest.mark.slow
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
@@ -38,7 +39,8 @@ def test_streams_hang_ups_large_bodies_and_a_stopped_server(tmp_path):
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
     assert program, "this test needs nginx"
     with ExitStack() as stack:
-        servers = [stack.enter_context(serving(MODEL, server={"api_key": "key"})) for _ in range(2)]
+        settings = {"api_key": "key", "trusted_proxy": "127.0.0.1"}
+        servers = [stack.enter_context(serving(MODEL, server=settings)) for _ in range(2)]
         with socket.create_server(("127.0.0.1", 0)) as free:
             ports = {
                 "8080": free.getsockname()[1],
@@ -80,4 +82,9 @@ def test_streams_hang_ups_large_bodies_and_a_stopped_server(tmp_path):
         servers[0].server.should_exit = True
         wait_until(lambda: servers[0].engine.status == "stopped")
         assert [client.post("/generate", json=SEEDED).json() for _ in range(4)] == answers
+
+        # One server is left, so a second client would find the first one's prompt there.
+        posing = {"headers": headers | {"X-Forwarded-For": "127.0.0.2"}, "address": "127.0.0.3"}
+        for other in (bearer("key", address="127.0.0.3"), posing):
+            assert not shared(client, bearer("key", address="127.0.0.2"), other)
     assert "secret" not in (tmp_path / "gptserve.log").read_text()

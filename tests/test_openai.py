@@ -136,6 +136,7 @@ def test_the_stream_helper_puts_several_chat_answers_together(client, sdk, monke
     monkeypatch.setattr(client.engine, "submit", lambda *requests: submit(*requests[::-1]))
     messages = [{"role": "user", "content": "hello " * 30}]  # so long that they take turns
     options = {"model": "any", "messages": messages, "n": 4, "seed": 1, "max_tokens": 5, "logprobs": True}
+    options["extra_body"] = {"on_context_full": "slide"}
     with sdk.chat.completions.stream(**options) as stream:
         stream.until_done()
         streamed = stream.current_completion_snapshot.choices
@@ -222,7 +223,7 @@ def test_response_formats(sdk):
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("tool_choice", "required"),
         ("guided_grammar", "root ::= a"),
-        ("continue_final_message", True),
+        ("chat_template_kwargs", {"messages": []}),
         ("response_format", {"type": "yaml"}),
         ("top_logprobs", 3),
         ("n", 129),
@@ -259,7 +260,7 @@ def test_models_and_tokens(client, sdk):
 def test_a_real_chat_model_gets_transformers_prompt():
     import transformers
 
-    from gptserve.engine.chat import chat_prompt
+    from gptserve_model.chat.prompts import ChatPrompts, Conversation
     from gptserve_model.loading import load_model
 
     name, messages = (
@@ -270,7 +271,7 @@ def test_a_real_chat_model_gets_transformers_prompt():
     theirs = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
         messages, add_generation_prompt=True
     )
-    assert chat_prompt(model.info, messages) == theirs["input_ids"]
+    assert ChatPrompts(model.info).encode(Conversation(messages)) == theirs["input_ids"]
     with serving(model) as client:
         (choice,) = (
             sdk_of(client).chat.completions.create(model="any", messages=messages, temperature=0).choices

@@ -125,3 +125,11 @@ def test_either_eos_ends_an_answer_unless_it_is_ignored():
         assert (result.text, result.token_ids[-1], result.finish_reason) == ("ab", eos, "stop")
         assert answer(engine, "aaaa").text == "a"
         assert answer(engine, "a", ignore_eos=True, max_new_tokens=6).text == "abacb"
+
+
+def test_tokens_added_to_a_byte_level_tokenizer_come_out_as_written():
+    inner = byte_level()
+    inner.add_tokens(["Málaga", "čaj", "Ġ²", "new york", "Ġquick"])
+    tokenizer = Tokenizer(inner.to_str())
+    text = "Málaga čaj Ġ² new york quick é"
+    assert "".join(pieces(tokenizer, [0], tokenizer.encode(text))) == text

@@ -11,7 +11,7 @@ from ray import serve
 
 from gptserve.api.app import create_app
 from gptserve.api.logs import logging_to_stderr
-from gptserve.api.settings import ServerSettings
+from gptserve.api.settings import ServerSettings, variables
 from gptserve.engine.startup import open_catalog
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
@@ -57,9 +57,9 @@ class Replica:
 def build(arguments: dict[str, Any]) -> serve.Application:
     """Takes `model`, the fields of `Scaling`, and the options of `gptserve serve` or their variables."""
     kinds = (ServerSettings, ImportSettings)
-    names = {"model", *(name for kind in kinds for name in kind.model_fields)} - RAYS_OWN
-    variables = {name: value for name in names if (value := os.environ.get(f"GPTSERVE_{name.upper()}"))}
-    given: dict[str, Any] = {"threads": 1} | variables | arguments
+    found = {"model": os.environ.get("GPTSERVE_MODEL") or None} | variables(kinds[0]) | variables(kinds[1])
+    from_variables = {name: value for name, value in found.items() if name not in RAYS_OWN}
+    given: dict[str, Any] = {"threads": 1} | from_variables | arguments
     if theirs := given.keys() & RAYS_OWN:
         raise GptserveError(f"{min(theirs)}: Ray's proxy does the listening; set it in Ray's http_options")
     model = given.pop("model", None)

@@ -15,6 +15,10 @@ class TextError(GptserveError):
     """Text that cannot be read or tokenized."""
 
 
+class ChatError(TextError):
+    """A conversation that the model's chat template cannot make a prompt of."""
+
+
 def first_problem(error: ValidationError) -> tuple[str | None, str]:
     """The field at fault, if there is one, and what is wrong with it. Never echoes the value."""
     problem = error.errors(include_input=False, include_url=False)[0]

@@ -27,17 +27,17 @@ class Tokenizer:
     def __init__(self, definition: str) -> None:
         self.definition = definition
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(definition)
+            self.inner = inner = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"the tokenizer cannot be read: {error}") from None
         inner.no_padding()
         inner.no_truncation()
         self.ids = frozenset(inner.get_vocab().values())
-        added = inner.get_added_tokens_decoder()
-        self._special = frozenset(id_ for id_, token in added.items() if token.special)
+        self.added: dict[int, tokenizers.AddedToken] = inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         decoder = json.dumps(json.loads(inner.decoder.__getstate__())) if inner.decoder else ""
         self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
-        self._anchor = next((id_ for id_ in sorted(self.ids - self._special) if self._is_text(id_)), 0)
+        self._anchor = next((id_ for id_ in sorted(self.ids - self.special_ids) if self._is_text(id_)), 0)
         self._pieces: dict[int, bytes] = {}
         self._labels: dict[int, str] = {}
 
@@ -60,9 +60,9 @@ class Tokenizer:
         inner.add_special_tokens([END_OF_TEXT])
         return cls(inner.to_str())
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, with_bos: bool = True) -> list[int]:
         """The ids of `text`, after BOS if this tokenizer starts with one."""
-        return self._prefix + self.encode_parts([text])[0]
+        return self._prefix * with_bos + self.encode_parts([text])[0]
 
     def encode_parts(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with no BOS."""
@@ -70,7 +70,7 @@ class Tokenizer:
             return self._encode(texts)
         except Exception:
             text = " ".join(texts)
-            letters = "" if isinstance(self._inner.model, models.WordLevel) else "".join(texts)
+            letters = "" if isinstance(self.inner.model, models.WordLevel) else "".join(texts)
             for part in dict.fromkeys([*letters, *text.split()]):
                 try:
                     self._encode([part])
@@ -80,7 +80,7 @@ class Tokenizer:
 
     def piece(self, id_: int, first: bool = False) -> bytes:
         """What this token adds to a text. As a text's `first` token, it may lose a leading space."""
-        if first and "\ufffd" not in (text := str(self._inner.decode([id_]))):
+        if first and "\ufffd" not in (text := str(self.inner.decode([id_]))):
             return text.encode()
         if id_ not in self._pieces:
             self._pieces[id_] = self._spell(id_)
@@ -89,9 +89,9 @@ class Tokenizer:
     def label(self, id_: int) -> str:
         """The token on its own, for display. Special tokens show their names."""
         if id_ not in self._labels:
-            special = id_ in self._special
+            special = id_ in self.special_ids
             self._labels[id_] = (
-                str(self._inner.id_to_token(id_))
+                str(self.inner.id_to_token(id_))
                 if special
                 else self.piece(id_).decode(errors="backslashreplace")
             )
@@ -101,45 +101,59 @@ class Tokenizer:
         """The whole text, with special tokens by name."""
         return b"".join(self._parts(ids)).decode(errors="replace")
 
-    def starts(self, prompt: str | Sequence[int]) -> list[int]:
+    def starts(self, prompt: str | Sequence[int], with_bos: bool = True) -> list[int]:
         """The character at which each token begins: in a text as it was given, or in what ids decode to."""
         if not isinstance(prompt, str):
             decoder = codecs.getincrementaldecoder("utf-8")("replace")
             return [0, *accumulate(len(decoder.decode(part)) for part in self._parts(prompt))][:-1]
-        starts, covered = [0] * len(self._prefix), 0
-        for start, end in self._inner.encode_batch([prompt], add_special_tokens=False)[0].offsets:
+        starts, covered = [0] * len(self._prefix) * with_bos, 0
+        for start, end in self.inner.encode_batch([prompt], add_special_tokens=False)[0].offsets:
             gap, covered = prompt[covered:start], end
             starts.append(start - len(gap) + len(gap.rstrip()))  # the library may leave out a token's space
         return starts
 
     def id_of(self, token: str) -> int | None:
-        id_: int | None = self._inner.token_to_id(token)
+        id_: int | None = self.inner.token_to_id(token)
         return id_
 
     def _parts(self, ids: Sequence[int]) -> Iterator[bytes]:
-        start = next((index for index, id_ in enumerate(ids) if id_ not in self._special), 0)
+        start = next((index for index, id_ in enumerate(ids) if id_ not in self.special_ids), 0)
         for index, id_ in enumerate(ids):
-            yield self.label(id_).encode() if id_ in self._special else self.piece(id_, index == start)
+            yield self.label(id_).encode() if id_ in self.special_ids else self.piece(id_, index == start)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # The batch call releases the GIL, so a long prompt does not hold up other threads.
-        return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _is_text(self, id_: int) -> bool:
         """Whether the token is whole characters, and not part of one or nothing."""
-        text = self._inner.decode([id_])
+        text = self.inner.decode([id_])
         return bool(text) and "\ufffd" not in text
 
+    def _is_added_text(self, id_: int) -> bool:
+        """Whether a byte-level tokenizer holds this token as plain text, and not as a letter for each byte.
+
+        An added token is plain text, unless it only repeats a byte or a word that the vocabulary had.
+        """
+        if id_ not in self.added:
+            return False
+        token = self.added[id_].content
+        if self.inner.model.token_to_id(token) != id_:
+            return True
+        return len(token) > 1 and not self._is_text(id_)
+
     def _spell(self, id_: int) -> bytes:
-        token = self._inner.id_to_token(id_)
-        if token is None or id_ in self._special:
+        token = self.inner.id_to_token(id_)
+        if token is None or id_ in self.special_ids:
             return b""
+        if self._byte_level and self._is_added_text(id_):
+            return str(self.added[id_].content).encode()
         if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
             return bytes(_BYTE_OF_LETTER[letter] for letter in token)
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders treat the start of a text differently, so decode it after another token.
-        before, after = self._inner.decode([self._anchor]), self._inner.decode([self._anchor, id_])
+        before, after = self.inner.decode([self._anchor]), self.inner.decode([self._anchor, id_])
         return str(after[len(before) :]).encode()
 
 

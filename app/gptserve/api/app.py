@@ -61,7 +61,7 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
         title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None, telemetry=NO_TELEMETRY
     )
     app.state.catalog, app.state.metrics = catalog, metrics.Metrics(catalog)
-    app.state.backoff = Backoff()
+    app.state.backoff, app.state.settings = Backoff(), settings
     for module in (generate, openai_completions, openai_chat, tokens, attention, metrics):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, error_response)

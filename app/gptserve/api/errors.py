@@ -10,7 +10,13 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError, UnknownModelError
+from gptserve.engine.errors import (
+    ContextLengthError,
+    InvalidRequestError,
+    QueueFullError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 RETRIES_PER_SECOND, LONGEST_BACKOFF = 20, 10
 
@@ -33,6 +39,7 @@ class ErrorBody:
 
 STATUSES: list[tuple[type[Exception], int, str]] = [
     (UnknownModelError, 404, "model_not_found"),
+    (ContextLengthError, 400, "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request"),
     (QueueFullError, 429, "queue_full"),
     (UnavailableError, 503, "unavailable"),
@@ -68,6 +75,10 @@ class Backoff:
 
 
 async def error_response(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        route = f"{http.method} {http.scope['path']!a:.200}"
+        problem = f"{error.detail}: this server has no route {route}; /docs lists those that it has"
+        error = HTTPException(error.status_code, problem, error.headers)
     status, body = explain(error)
     headers = (
         {"Retry-After": str(http.app.state.backoff.seconds())}

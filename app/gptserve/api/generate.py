@@ -11,10 +11,12 @@ from gptserve.api.intake import ServedOptions, body_schema, prepare_requests, re
 from gptserve.api.reply import Reply
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
+from gptserve.engine.request import Request as EngineRequest
 from gptserve.engine.results import Completion, Delta
 
 router = APIRouter(responses=ERROR_RESPONSES)
 EVENT_STREAM: dict[str, Any] = {"content": {"text/event-stream": {}}}
+LIST_FIELDS = ("stop", "stop_token_ids", "allowed_token_ids")  # A query repeats them for each item.
 
 
 class PromptBody(ServedOptions):
@@ -68,11 +70,16 @@ async def generate_for_event_source(http: Request) -> Response:
     """The same stream, for a browser's EventSource."""
     if "last-event-id" in http.headers:  # it reconnects after every stream, until it is told 204
         return Response(status_code=204)
-    values = {**http.query_params, "stop": http.query_params.getlist("stop")}
+    lists = {name: http.query_params.getlist(name) for name in LIST_FIELDS if name in http.query_params}
+    values = {**http.query_params, **lists}
     body = validate(PromptBody, values)
     return await _reply(http, use_engine(http, body.model, any_name=False), body, stream=True)
 
 
+def _prepare(engine: Engine, body: PromptBody) -> EngineRequest:
+    return engine.prepare(body.prompt, body)
+
+
 async def _reply(http: Request, engine: Engine, body: PromptBody, stream: bool) -> Response:
-    request = await prepare_requests(http, engine, body, lambda: engine.prepare(body.prompt, body))
+    request = await prepare_requests(http, engine, body, _prepare)
     return Reply(engine, [request], NativeDialect(), stream, last_id=http.method == "GET")

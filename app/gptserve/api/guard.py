@@ -1,4 +1,4 @@
-"""Who may use the server: whoever has the key; or if there is none, anyone but another site's page."""
+"""Who may use the server: whoever has a key; or if there is none, anyone but another site's page."""
 
 import hashlib
 import hmac
@@ -18,7 +18,7 @@ from gptserve.api.settings import ServerSettings
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings, public: frozenset[str]) -> None:
         self._app, self._public = app, public
-        self._key = settings.api_key and _digest(settings.api_key.get_secret_value().encode())
+        self._keys = [_digest(key.get_secret_value().encode()) for key in settings.api_key]
         self._origins, self._hosts = settings.cors_origin, settings.allowed_host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,8 +28,8 @@ class Guard:
             try:
                 if path in self._public:
                     pass
-                elif self._key:
-                    self._check_key(self._key, headers)
+                elif self._keys:
+                    self._check_key(headers)
                 else:
                     self._check_host(scope, headers)
                     self._check_site(scope["method"], path, headers)
@@ -37,11 +37,10 @@ class Guard:
                 app = await error_response(Request(scope), refusal)
         await app(scope, receive, send)
 
-    def _check_key(self, key: bytes, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if not (
-            hmac.compare_digest(_digest(given.strip().encode("latin-1")), key) and scheme.lower() == "bearer"
-        ):
+        digest = _digest(given.strip().encode("latin-1"))
+        if not (any(hmac.compare_digest(digest, key) for key in self._keys) and scheme.lower() == "bearer"):
             problem = "the API key is missing or wrong; send it as the header Authorization: Bearer KEY"
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 

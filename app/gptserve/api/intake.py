@@ -4,14 +4,16 @@ import asyncio
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import HTTPException
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gptserve.api.cache_scope import cache_scope
 from gptserve.api.workrooms import BULK_BYTES, SMALL_BYTES, Workrooms, size_of
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
@@ -29,6 +31,18 @@ Result = TypeVar("Result")
 class ServedOptions(GenerationOptions):
     model: str | None = Field(None, description="The model's name. By default, the first.")
     stream: bool = Field(False, description="Answer with server-sent events.")
+    prompt_cache_key: str = Field("", description="Scopes the prefix cache, as cache_salt does.")
+    user: str = Field("", description="Scopes the prefix cache, as cache_salt does.")
+    safety_identifier: str = Field("", description="OpenAI's newer name for user.")
+
+    @field_validator("prompt_cache_key", "user", "safety_identifier", mode="before")
+    @classmethod
+    def _any_id_will_do(cls, value: Any) -> Any:
+        """Programs often number their users."""
+        return value if isinstance(value, str) else json.dumps(value)
+
+
+Options = TypeVar("Options", bound=ServedOptions)
 
 
 async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
@@ -98,10 +112,22 @@ def workrooms(http: HttpRequest) -> Workrooms:
 
 
 async def prepare_requests(
-    http: HttpRequest, engine: Engine, body: GenerationOptions, prepare: Callable[[], Result]
+    http: HttpRequest,
+    engine: Engine,
+    body: Options,
+    prepare: Callable[[Engine, Options], Result],
+    chat: bool = False,
 ) -> Result:
-    """Tokenizing a long prompt, or compiling any grammar, must not hold up other streams."""
+    """Call `prepare` with the body, salted so that it shares the prefix cache only within its scope.
+
+    Tokenizing a long prompt, rendering a chat or compiling a grammar must not hold up other streams.
+    """
     engine.check_room(1)  # so that an overloaded server spends nothing on what it will refuse
+    chosen = [body.cache_salt, body.prompt_cache_key, body.user, body.safety_identifier]
+    salt = json.dumps([*chosen, *cache_scope(http, http.app.state.settings)])
+    job = partial(prepare, engine, body.model_copy(update={"cache_salt": salt}))
+    if chat:
+        return await workrooms(http).for_chat(http, engine.model.name, job)
     many = size_of(http) * getattr(body, "n", 1) > SMALL_BYTES
     constrained = body.json_schema is not None or body.regex or getattr(body, "response_format", None)
-    return await workrooms(http).by_size(http, prepare, slow=many or bool(constrained))
+    return await workrooms(http).by_size(http, job, slow=many or bool(constrained))

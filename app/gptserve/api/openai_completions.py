@@ -1,20 +1,21 @@
 """`/v1/completions`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import AliasChoices, Field, SkipValidation
+from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, SkipValidation, model_validator
 
 from gptserve.api.errors import ERROR_RESPONSES
 from gptserve.api.intake import body_schema, prepare_requests, read_body, use_engine
-from gptserve.api.openai_common import MAX_CHOICES, OpenAiBody, OpenAiDialect
+from gptserve.api.openai_common import LIMIT_NAMES, MAX_CHOICES, OpenAiBody, OpenAiDialect, check_fit
 from gptserve.api.reply import Reply
-from gptserve.engine.admission import is_batch
+from gptserve.api.unsupported import ON_COMPLETIONS
+from gptserve.engine.admission import is_batch, prompt_ids
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
-from gptserve.engine.options import MAX_NEW_TOKENS
+from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, TokenLogprob
 
@@ -22,13 +23,22 @@ router = APIRouter(prefix="/v1", responses=ERROR_RESPONSES)
 
 
 class CompletionBody(OpenAiBody):
+    UNSUPPORTED = ON_COMPLETIONS
+
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
         description="Text or token ids, or a list of such prompts."
     )
     max_new_tokens: int = Field(
-        16, ge=0, le=MAX_NEW_TOKENS, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
+        16, ge=NO_LIMIT, le=MAX_NEW_TOKENS, validation_alias=AliasChoices(*LIMIT_NAMES)
     )
     echo: bool = Field(False, description="Begin with the prompt; with logprobs, score it too.")
+    add_special_tokens: bool = Field(True, description="Begin a text with BOS, if the tokenizer does.")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _a_null_prompt_is_empty(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        is_null = isinstance(values, dict) and values.get("prompt", "") is None
+        return validate(values | {"prompt": ""} if is_null else values)
 
 
 class _Choice:
@@ -85,7 +95,7 @@ async def completions(http: HttpRequest) -> Response:
     """Continue one prompt or several."""
     body = await read_body(http, CompletionBody)
     engine = use_engine(http, body.model, any_name=True)
-    return await prepare_requests(http, engine, body, lambda: _reply(engine, body))
+    return await prepare_requests(http, engine, body, _reply)
 
 
 def _reply(engine: Engine, body: CompletionBody) -> Response:
@@ -95,9 +105,11 @@ def _reply(engine: Engine, body: CompletionBody) -> Response:
         raise InvalidRequestError("prompt", f"prompts x n must be at most {MAX_CHOICES}")
     choices, tokenizer, score = [], engine.model.tokenizer, body.echo and body.logprobs is not None
     for prompt in prompts:
-        requests = engine.prepare_choices(prompt, options, body.n, score)
+        ids = prompt_ids(engine.model, prompt, body.add_special_tokens)
+        check_fit("prompt", len(ids), engine.model, body, score)
+        requests = engine.prepare_choices(ids, options, body.n, score)
         text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
-        starts = tokenizer.starts(prompt) if score and tokenizer else []
+        starts = tokenizer.starts(prompt, body.add_special_tokens) if score and tokenizer else []
         starts += [0] * (score * requests[0].prompt_tokens - len(starts))  # where there is no text
         choices += [_Choice(request, text, starts, body.echo) for request in requests]
     dialect = CompletionDialect(engine.model.name, options, choices)

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any, Literal
 
-from pydantic import Field, SecretStr, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
 
 from gptserve.backends.settings import RunnerSettings
 
@@ -17,8 +17,16 @@ FORMS = {
 class ServerSettings(RunnerSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on. 0 takes a free one.")
-    api_key: SecretStr | None = Field(
-        None, description="Ask clients for this key. As a variable, it stays out of the list of processes."
+    api_key: list[SecretStr] = Field(
+        [],
+        description="Ask clients for this key; repeat it for several. The variable has one on each line, and "
+        "stays out of the list of processes.",
+    )
+    cache_scope: Literal["client", "key", "server"] = Field(
+        "client", description="Who shares the prefix cache: one key at one address, one key, or everyone."
+    )
+    trusted_proxy: list[IPvAnyNetwork] = Field(
+        [], description="The address or network of a proxy whose X-Forwarded-For names the client."
     )
     cors_origin: list[str] = Field([], description="A site whose pages may call the server, or *.")
     allowed_host: list[str] = Field(
@@ -32,23 +40,51 @@ class ServerSettings(RunnerSettings):
     )
     log_format: Literal["text", "json"] = Field("text", description="How each line of the log is written.")
 
-    @field_validator("api_key")
+    @field_validator("api_key", mode="before")
     @classmethod
-    def _a_header_can_hold_it(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is None and os.environ.get("GPTSERVE_API_KEY") == "":  # as when a secret was not found
-            raise ValueError("the variable GPTSERVE_API_KEY is empty; set it, or unset it to serve with none")
-        if key is None:
-            return None
-        if not re.fullmatch(r"[!-~][ -~]*", text := key.get_secret_value().strip()):  # a file's has a newline
+    def _a_header_can_hold_each(cls, given: Any) -> list[str]:
+        """Only a line break separates keys, since a key may hold spaces and commas."""
+        if given in (None, []):
+            if os.environ.get("GPTSERVE_API_KEY") == "":  # as when a secret was not found
+                raise ValueError(
+                    "the variable GPTSERVE_API_KEY is empty; set it, or unset it to serve with none"
+                )
+            return []
+        keys = []
+        for one in given if isinstance(given, list) else [given]:
+            text = one.get_secret_value() if isinstance(one, SecretStr) else one
+            if not isinstance(text, str):
+                raise ValueError("it must be text")
+            keys += [line.strip() for line in text.split("\n") if line.strip()] or [""]
+        if not all(re.fullmatch(r"[ -~]+", key) for key in keys):
             raise ValueError("it must be printable ASCII, and not empty")
-        return SecretStr(text)
+        return keys
+
+    @field_validator("trusted_proxy", mode="before")
+    @classmethod
+    def _one_or_several(cls, values: Any) -> list[str]:
+        return _words(values)
 
     @field_validator(*FORMS, mode="before")
     @classmethod
     def _as_browsers_send_them(cls, values: Any, info: ValidationInfo) -> list[str]:
         pattern, example = FORMS[info.field_name or ""]
-        text = values if isinstance(values, str) else " ".join(values)
-        names = [name.removesuffix("/") for name in text.lower().replace(",", " ").split()]
+        names = [name.lower().removesuffix("/") for name in _words(values)]
         if not all(re.fullmatch(pattern, name) for name in names):
             raise ValueError(f"each must be like {example}, or *")
         return names
+
+
+def variables(kind: type[BaseModel]) -> dict[str, str | list[str]]:
+    """Those of these settings that have a variable. An empty one counts as unset."""
+    return {
+        name: value.split() if field.annotation == list[str] else value
+        for name, field in kind.model_fields.items()
+        if (value := os.environ.get(f"GPTSERVE_{name.upper()}"))
+    }
+
+
+def _words(values: Any) -> list[str]:
+    """A flag may be repeated, and a variable separates its values by commas or spaces."""
+    text = values if isinstance(values, str) else " ".join(map(str, values))
+    return text.replace(",", " ").split()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -47,6 +48,7 @@ class Workrooms:
         self._ordinary = Workroom("requests", 2, MAX_WAITING)
         self._bulk = Workroom("large requests", 1, MAX_WAITING_BYTES)
         self.maps = Workroom("attention maps", 1, MAX_WAITING_MAPS, _lower_priority)
+        self._chats: defaultdict[str, Workroom] = defaultdict(lambda: Workroom("chats", 2, MAX_WAITING))
 
     async def by_size(self, http: Request, job: Callable[[], Result], slow: bool = False) -> Result:
         """Do a job on a request's text: at once if it is small and not `slow`."""
@@ -55,8 +57,14 @@ class Workrooms:
             return await self._bulk.run(http, partial(_tidily, job), min(size, MAX_WAITING_BYTES // 16))
         return await self._ordinary.run(http, job) if slow or size > SMALL_BYTES else job()
 
+    async def for_chat(self, http: Request, model: str, job: Callable[[], Result]) -> Result:
+        """Each model has its own line, so that a template that hangs holds up only its own chats."""
+        if size_of(http) > BULK_BYTES:
+            return await self.by_size(http, job)
+        return await self._chats[model].run(http, job)
+
     def close(self) -> None:
-        for room in (self._ordinary, self._bulk, self.maps):
+        for room in (self._ordinary, self._bulk, self.maps, *self._chats.values()):
             room.threads.shutdown(wait=False, cancel_futures=True)
 
 

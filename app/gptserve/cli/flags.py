@@ -10,12 +10,21 @@ import typer
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from gptserve.api.settings import variables
 from gptserve_model.errors import GptserveError, first_problem
 from gptserve_model.importing.settings import flag
 
 Command = Callable[..., None]
 MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
-METAVARS = {"int": "N", "float": "X", "ByteSize": "SIZE", "dict": "JSON", "Path": "FILE", "SecretStr": "KEY"}
+METAVARS = {
+    "int": "N",
+    "float": "X",
+    "ByteSize": "SIZE",
+    "dict": "JSON",
+    "Path": "FILE",
+    "SecretStr": "KEY",
+    "IPvAnyNetwork": "ADDRESS",
+}
 
 
 def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[[Command], Command]:
@@ -24,7 +33,8 @@ def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**values: Any) -> None:
-            given = {name: value for name in kind.model_fields if (value := values.pop(name)) is not None}
+            given = variables(kind) if env else {}
+            given |= {name: value for name in kind.model_fields if (value := values.pop(name)) is not None}
             try:
                 values[parameter] = kind(**given)
             except ValidationError as error:
@@ -33,7 +43,7 @@ def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[
             command(**values)
 
         kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
-        added = [_parameter(name, field, env) for name, field in kind.model_fields.items()]
+        added = [_parameter(name, field) for name, field in kind.model_fields.items()]
         run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in [*kept, *added]}
         return run
@@ -41,18 +51,15 @@ def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[
     return decorate
 
 
-def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text here: pydantic converts and checks them, as it does for the other interfaces."""
-    kind: Any = (
-        bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
-    )
+    is_list = list in map(get_origin, (field.annotation, *get_args(field.annotation)))
+    kind: Any = bool if field.annotation is bool else list[str] if is_list else str
     default = f" [default: {'on' if kind is bool else field.default}]" if field.default else ""
     option = typer.Option(
         f"{flag(name)}/{flag(f'no_{name}')}" if field.default is True else flag(name),
         help=f"{field.description}{default}",
         metavar=None if kind is bool else _metavar(field.annotation),
-        envvar=f"GPTSERVE_{name.upper()}" if env else None,
-        show_envvar=False,
     )
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -61,7 +68,7 @@ def _parameter(name: str, field: FieldInfo, env: bool) -> inspect.Parameter:
 def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    if get_origin(annotation) is Annotated:
+    if get_origin(annotation) in (Annotated, list):
         return _metavar(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
         return "|".join(_metavar(part) for part in get_args(annotation) if part is not NoneType)

@@ -7,6 +7,11 @@ from collections import OrderedDict
 from gptserve.backends.runner import Capacity
 
 
+def salt_key(salt: str) -> bytes:
+    """What comes before a sequence's first block. Its hash is another, so no salt can pose as a prefix."""
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
+
+
 def block_key(previous: bytes, tokens: list[int]) -> bytes:
     """Stands for a block's tokens and for all that come before them."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

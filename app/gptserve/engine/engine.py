@@ -20,6 +20,7 @@ from gptserve.engine.scheduler import Client, Scheduler
 from gptserve.engine.speculation.speculator import Speculator
 from gptserve.engine.statistics import Statistics
 from gptserve.engine.turns import Turns
+from gptserve_model.chat.prompts import ChatPrompts
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Engine:
         self.model, self.runner = model, runner
         self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
         self.statistics = Statistics()
+        self.chat = ChatPrompts(model)
         self.on_failure: Callable[[], None] = lambda: None
         self._admission, self._acceptor = Admission(model, runner.capacity), Acceptor(threads)
         self._max_queue, self._turns = max_queue, turns or Turns()

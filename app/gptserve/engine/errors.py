@@ -15,6 +15,10 @@ class InvalidRequestError(GptserveError):
         self.param = param
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt is longer than the model's context."""
+
+
 class UnknownModelError(InvalidRequestError):
     """The server has no model of that name."""
 

@@ -1,7 +1,5 @@
 """One generation in progress: what to ask of the backend, and what to do with each token."""
 
-from collections.abc import Iterable
-
 from gptserve.backends.runner import NO_TOKEN, Chunk, Draw, Pick
 from gptserve.engine.constraint import Constraint
 from gptserve.engine.errors import UnavailableError
@@ -28,15 +26,18 @@ class Request(Sequence):
         limit: int,
         choice: int = 0,
         constraint: Constraint | None = None,
+        new_turn: bool = False,
     ) -> None:
-        super().__init__(prompt[-model.config.context :], model.config.context)
+        """With `new_turn`, the answer is a text of its own, and does not continue the prompt's."""
+        super().__init__(prompt[-model.config.context :], model.config.context, options.cache_salt)
         self.mailbox = Mailbox()
         self.sampler = Sampler(model, prompt, options, choice, constraint)
         self.prompt_tokens = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] = []  # whole before the first delta is sent
         self.last_output = 0.0  # or when it was submitted
         self._model, self.limit = model, limit
-        self._text = self.new_text_stream(options.stop)
+        self._options, self._new_turn = options, new_turn
+        self._text = self.new_text_stream(with_stops=True)
         self._looks_ahead = True
 
     @property
@@ -48,9 +49,18 @@ class Request(Sequence):
         """For guesses or a run. There is none before the first token, which must not wait for them."""
         return self.limit - self.generated - 1 if self.generated and self._looks_ahead else 0
 
-    def new_text_stream(self, stops: Iterable[str] = ()) -> TextStream:
+    def new_text_stream(self, with_stops: bool = False) -> TextStream:
         """For the answer's tokens. Only before the request is submitted."""
-        return TextStream(self._model.tokenizer, self.tokens, stops, apart=bool(self.sampler.constraint))
+        options, constrained = self._options, bool(self.sampler.constraint)
+        return TextStream(
+            self._model.tokenizer,
+            [] if self._new_turn else self.tokens,
+            options.stop if with_stops else [],
+            verbatim=constrained,
+            keep_stop=options.include_stop_str_in_output,
+            keep_special=not options.skip_special_tokens,
+            min_tokens=options.min_tokens,
+        )
 
     def score_prompt(self) -> None:
         self.first_draw = 0
@@ -115,9 +125,10 @@ class Request(Sequence):
             sampler.advance(token)
             if delta.logprobs is not None:
                 delta.logprobs.append(self._describe(pick))
-            if not (eos := token in sampler.eos_ids):
+            ends = token in sampler.end_ids
+            if not ends or self._options.include_stop_str_in_output:
                 delta.text += stream.push(token)
-            if stops := eos or stream.stopped or bool(constraint and constraint.complete):
+            if stops := ends or stream.stopped or bool(constraint and constraint.complete):
                 break
             if constraint and constraint.stuck:  # a guess may have got further, on its own lexer
                 break

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from gptserve.backends.runner import Capacity
-from gptserve.engine.blocks import BlockPool, block_key
+from gptserve.engine.blocks import BlockPool, block_key, salt_key
 
 LOOKED_AT = 512  # of the queue; the Python API can put any number in it
 
@@ -28,6 +28,7 @@ class Client:
 class Sequence:
     tokens: list[int]
     context: int
+    cache_salt: str = ""  # Only sequences with the same salt share blocks.
     window_start: int = field(init=False)  # the token at position 0
     first_draw: int = field(init=False)  # the first token whose logits are wanted; earlier when scoring
     tokens_computed: int = 0  # of the window
@@ -228,7 +229,6 @@ class Scheduler(Generic[S]):
         size, keys = self._block_size, sequence.keys
         count = 0 if sequence.window_start or not self._capacity.cache_blocks else tokens // size
         for index in range(len(keys), count):
-            keys.append(
-                block_key(keys[-1] if keys else b"", sequence.tokens[index * size : (index + 1) * size])
-            )
+            previous = keys[-1] if keys else salt_key(sequence.cache_salt)
+            keys.append(block_key(previous, sequence.tokens[index * size : (index + 1) * size]))
         return keys[:count]

@@ -1,0 +1,80 @@
+"""Runs a chat template within limits of time and memory.
+
+A template is a program that came with the model. Jinja's sandbox keeps it from files, but not from looping or
+filling the memory, and a thread cannot be stopped. So it runs in a process of its own.
+"""
+
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gptserve_model.errors import ChatError
+
+# Real templates take under a tenth of each limit for the largest request that the server reads.
+SECONDS = 3.0
+MEMORY_BYTES = 1 << 30
+EXTRA_CHARACTERS = 1 << 21  # A template may write this many more than twice its input.
+
+
+class ChatTemplate:
+    """Renders one conversation at a time, from any thread. Its process starts when it is first needed."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._lock = threading.Lock()
+        self._worker: _Worker | None = None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        with self._lock:
+            if not (self._worker and self._worker.alive):
+                self._worker = _Worker(self.source)
+            result = self._worker.ask(variables)
+        if "error" in result:
+            raise ChatError(f"the model's chat template {result['error']}")
+        return result["text"]
+
+
+class _Worker:
+    def __init__(self, source: str) -> None:
+        # With -P, our own modules cannot shadow the standard library's. A session of its own keeps Ctrl-C
+        # from the worker, which is needed while the server drains. It ends when its input closes.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._end = weakref.finalize(self, _end, self._process)
+        limits = {"seconds": SECONDS, "memory_bytes": MEMORY_BYTES, "extra_characters": EXTRA_CHARACTERS}
+        self._send({"template": source} | limits)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, variables: dict[str, Any]) -> dict[str, str]:
+        assert self._process.stdout
+        self._send(variables)
+        line = self._process.stdout.readline()
+        if not line.endswith(b"\n"):
+            self._end()
+            return {"error": f"did not finish within {SECONDS:g} s"}
+        result: dict[str, str] = json.loads(line)
+        return result
+
+    def _send(self, value: dict[str, Any]) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # The worker has ended, which reading its answer will show.
+            self._process.stdin.write(json.dumps(value).encode() + b"\n")
+            self._process.stdin.flush()
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), process:
+        process.kill()

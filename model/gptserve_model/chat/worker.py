@@ -1,0 +1,84 @@
+"""The process that renders one chat template. It is run as a script, and imports nothing of gptserve.
+
+The first line of its input is the template and its limits. Each later line holds the variables of one
+rendering, and is answered by a line with the `text` or an `error`. All of them are JSON.
+"""
+
+import faulthandler
+import json
+import os
+import sys
+from contextlib import suppress
+from datetime import datetime
+from functools import cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for a trainer. In a prompt it writes just that text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@cache
+def compiled(source: str) -> Template:
+    """With the settings and helpers that transformers gives a template."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = to_json
+    return sandbox.from_string(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
+
+
+def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
+    try:
+        text = compiled(source).render(json.loads(line))
+    except MemoryError:
+        return {"error": "needs too much memory"}
+    except Exception as error:  # A template can raise anything.
+        return {"error": f"refused them: {error!s:.500}"}
+    if len(text) > 2 * len(line) + extra_characters:
+        return {"error": f"wrote {len(text)} characters, which is far more than it was given"}
+    return {"text": text}
+
+
+def main() -> None:
+    setup = json.loads(sys.stdin.buffer.readline())
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(ValueError, OSError):  # macOS refuses this limit, and so does a lower hard limit.
+            resource.setrlimit(resource.RLIMIT_AS, (setup["memory_bytes"], setup["memory_bytes"]))
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for line in sys.stdin.buffer:
+        # This watchdog needs no GIL, so it also ends a single long operation, such as a huge power.
+        faulthandler.dump_traceback_later(setup["seconds"], exit=True, file=nowhere)
+        result = answer(setup["template"], line, setup["extra_characters"])
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
