@@ -1,15 +1,13 @@
 """Finds the models in a folder, and stamps their files so that a change can be seen."""
 
+import fnmatch
 import os
 import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gptserve_model.loading import is_model_folder
-
-# What a Hugging Face model is read from. A log that grows beside these files must not cause reloads.
-MODEL_FILE_ENDINGS = (".json", ".safetensors", ".bin", ".model", ".jinja", "merges.txt", "vocab.txt")
+from gptserve_model.importing.huggingface_folder import SMALL_FILES, WEIGHT_FILES, is_model_folder
 
 
 class Version(NamedTuple):
@@ -48,7 +46,9 @@ def model_at(path: Path) -> Models:
     except FileNotFoundError:
         return {}
     if stat.S_ISDIR(status.st_mode):
-        files = [file for file in path.iterdir() if file.name.endswith(MODEL_FILE_ENDINGS)]
+        # Only the files that a model is read from, so that a log which grows beside them causes no reloads.
+        names = [file.name for file in path.iterdir()]
+        files = [path / name for kind in SMALL_FILES + WEIGHT_FILES for name in fnmatch.filter(names, kind)]
         return {path.name: _version(path, [file.stat() for file in files if file.is_file()])}
     return {path.stem: _version(path, [status])} if stat.S_ISREG(status.st_mode) else {}
 
