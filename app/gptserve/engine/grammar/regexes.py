@@ -135,15 +135,13 @@ class _Translator:
         A run of letters can be split into words in many ways. Moving letters to the earlier word
         never takes more words, so only the splits in which an unseparated word is full are kept.
         """
-        while len(body) == 1 and body[0][0] is _parser.SUBPATTERN and not any(body[0][1][1:3]):
-            body = body[0][1][3]
-        nodes = list(body)
+        nodes = [_as_repeat(node) for node in _ungrouped(body)]
         if not 0 < len(nodes) <= MAX_SEPARATOR_PARTS + 1 or any(node[0] not in REPEATS for node in nodes):
             return None
         at = max(range(len(nodes)), key=lambda index: nodes[index][1][:2])
         shortest, longest, letter = nodes[at][1]
         before, after = nodes[:at], nodes[at + 1 :]
-        if longest < 2 or len(letter) != 1 or letter[0][0] not in ONE_CHARACTER:
+        if longest < 2 or not _is_one_character(letter):
             return None
         if any(node[1][0] or not node[1][1] for node in before + after):
             return None
@@ -209,6 +207,28 @@ class _Translator:
         if dialect == "narrow":
             codes -= TURKISH_I
         return [(code, code) for code in sorted(codes)]
+
+
+def _ungrouped(nodes: Sequence[Node]) -> list[Node]:
+    """The same sequence, without the parentheses that set no flags."""
+    flat = []
+    for operation, value in nodes:
+        is_plain_group = operation is _parser.SUBPATTERN and not any(value[1:3])
+        flat += _ungrouped(value[3]) if is_plain_group else [(operation, value)]
+    return flat
+
+
+def _as_repeat(node: Node) -> Node:
+    """A choice with an empty option, such as (a|b|), is (a|b)?."""
+    operation, value = node
+    if operation is _parser.BRANCH and any(value[1]) and not all(value[1]):
+        options = [option for option in value[1] if option]
+        return _parser.MAX_REPEAT, (0, 1, [(operation, (None, options))])
+    return node
+
+
+def _is_one_character(nodes: Sequence[Node]) -> bool:
+    return [operation in ONE_CHARACTER for operation, _ in _ungrouped(nodes)] == [True]
 
 
 def _joined(separator: str, write: Callable[[Any], str], parts: Sequence[Any]) -> str:

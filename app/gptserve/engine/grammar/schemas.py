@@ -63,6 +63,7 @@ class _Tightener:
         self._note_intersection(result)
         self._tighten_object(result)
         _tighten_array(result)
+        _expose_options(result)
         further = self._tighten_string(result) + self._tighten_number(result)
         if further and isinstance(others := result.get("allOf", []), list):
             result["allOf"] = others + further
@@ -160,6 +161,19 @@ def _tighten_array(schema: dict[str, Any]) -> None:
             raise _refusal("items must be one schema, and not a list, beside prefixItems")
         if rest is not None:
             schema.update(items=schema.pop("items"), additionalItems=rest)
+
+
+def _expose_options(schema: dict[str, Any]) -> None:
+    """llguidance takes a oneOf whose options exclude each other, but looks behind no lone $ref for that.
+
+    A keyword that says nothing makes it look. pydantic writes its discriminated unions with such options.
+    """
+    options = schema.get("oneOf")
+    if isinstance(options, list) and len(options) > 1:
+        schema["oneOf"] = [
+            {"minItems": 0} | option if isinstance(option, dict) and "$ref" in option else option
+            for option in options
+        ]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
