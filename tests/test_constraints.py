@@ -1,6 +1,8 @@
 """Structured output."""
 
 import json
+import math
+import random
 import re
 import string
 import threading
@@ -8,13 +10,17 @@ from contextlib import closing
 
 import jsonschema
 import pytest
+import tokenizers
 
 from gptserve.backends.runner import Pick
-from gptserve.engine import accepting
+from gptserve.engine import accepting, constraint
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.speculation import lookahead
 from gptserve_model.importing.vocabularies import from_tokens
+from gptserve_model.loading import load_model
 from gptserve_model.tokenizer import END_OF_TEXT, Tokenizer
+from tests.masks import TOKEN_OF, compiled
 from tests.models import random_model
 from tests.running import answer, answers, open_engine
 from tests.test_text import byte_level, sentencepiece_style
@@ -167,3 +173,90 @@ def test_a_vocabulary_that_cannot_spell_the_output():
         with pytest.raises(InvalidRequestError, match="cannot go on"):
             next(engine.follow(requests[0], streaming=False))
         assert next(engine.follow(requests[1], streaming=False)) == alone
+
+
+def wordy_model():
+    """Its tokens are long, like a real vocabulary's, so that a mask looks many letters ahead."""
+    chance = random.Random(0)
+    words = {"".join(chance.choices("abcdeé字", k=chance.randint(2, 14))) for _ in range(600)}
+    tokens = [*"abcdeé字 .\n", *sorted(words), *(" " + word for word in sorted(words)[::9])]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    return random_model(Tokenizer(inner.to_str()), vocab_size=len(tokens), context=300)
+
+
+@pytest.mark.parametrize(
+    ("regex", "longest_word", "most_words"),
+    [(r"(\w{1,20}\s?){1,30}", 20, 30), (r"(\s?(\w|-){1,40}){1,60}", 40, 60)],
+)
+def test_nested_repeats_run_to_their_end(monkeypatch, regex, longest_word, most_words):
+    monkeypatch.setattr(constraint, "MASK_FUEL", 100_000)
+    with open_engine(wordy_model()) as engine:
+        result = answer(engine, "a", regex=regex, seed=1, max_new_tokens=900)
+    assert result.finish_reason == "stop"
+    # Python's own matcher may backtrack for ever on these.
+    assert sum(math.ceil(len(run) / longest_word) for run in result.text.split()) == most_words
+
+
+def outcome(engine, options, choices):
+    """The first answer's text and its reason for ending, or its error."""
+    requests = engine.prepare_choices("a", GenerationOptions(**options), choices)
+    engine.submit(*reversed(requests))
+    try:
+        result = next(engine.follow(requests[0], streaming=False))
+        return result.text, result.finish_reason
+    except InvalidRequestError as error:
+        return str(error)
+    finally:
+        for request in requests:
+            engine.cancel(request)
+
+
+@pytest.mark.parametrize("fuel", [100_000, 150_000])
+def test_a_grammar_that_is_too_complex_says_so_whatever_else_runs(always_guess, monkeypatch, fuel):
+    monkeypatch.setattr(constraint, "MASK_FUEL", fuel)
+    monkeypatch.setattr(lookahead, "MASK_SECONDS", math.inf)
+    options = {"regex": r"([^ ]{1,20}| ){1,100}", "seed": 1, "max_new_tokens": 60}
+    model = wordy_model()
+    with open_engine(model, speculation=False) as plain, open_engine(model) as guessing:
+        alone = outcome(plain, options, 1)
+        assert re.match(r"regex: it is too complex to follow past token [1-9]", alone)
+        assert [outcome(plain, options, 4), outcome(guessing, options, 1)] == [alone, alone]
+        assert outcome(guessing, options, 4) == alone
+        assert guessing.speculator.guessed > 0
+
+
+def test_a_long_answer_outlives_a_full_lexer(monkeypatch):
+    monkeypatch.setattr(constraint, "MAX_LEXER_STATES", 1000)
+    place = compiled("[aé字😀]{0,500}").copy()
+    for _ in range(500):
+        assert not (place.stuck or place.complete)
+        place.advance(TOKEN_OF[ord("a")])
+    assert place.complete
+
+
+def test_slow_grammars_take_turns_and_leave_half_of_the_time_to_others(engine):
+    slow = engine.prepare_choices("a", GenerationOptions(regex="a+"), 3)
+    free = engine.prepare("a", GenerationOptions())
+    for request in slow:
+        request.sampler.constraint.seconds = 0.5
+    with closing(accepting.Acceptor(1)) as acceptor:
+
+        def step(requests, now):
+            running = [request for request, _ in acceptor.ration([(one, 1) for one in requests], now)]
+            for request in running:
+                request.last_output = now
+            return running
+
+        assert step([*slow, free], 1.0) == [slow[0], free]
+        assert step([*slow, free], 1.9) == [free]
+        assert step([*slow, free], 2.0) == [slow[1], free]
+        assert step(slow, 2.1) == [slow[2]]
+
+
+@pytest.mark.network
+def test_nested_repeats_on_a_real_vocabulary():
+    with open_engine(load_model("HuggingFaceTB/SmolLM2-135M-Instruct")) as engine:
+        options = {"regex": r"(\w{1,20}\s?){1,30}", "temperature": 0, "max_new_tokens": 100}
+        result = answer(engine, "Once upon a time there was a ", **options)
+    assert (len(result.text.split()), result.finish_reason) == (30, "stop")
