@@ -164,6 +164,7 @@ def test_a_pydantic_model_reads_every_answer():
         (number(multipleOf=0.25, minimum=1e15), "multipleOf 0.25 cannot be enforced beyond"),
         (number(allOf=[{"multipleOf": 100_003}, {"multipleOf": 100_019}]), "too many digits to be combined"),
         (number(minimum=10**400), "minimum must be within"),
+        ({"const": 8011174267154663.0}, "const has 8011174267154663.0, which would be rounded"),
         ({"const": 1e30}, "const has an integer past"),
         ({"enum": [0.9999999999999999]}, "enum has 0.9999999999999999, which would be rounded"),
         ({"properties": {"a": {"const": "\0"}}}, "control character in const or enum"),
@@ -177,7 +178,7 @@ def test_a_pydantic_model_reads_every_answer():
         (text(pattern="[[:alpha:]]"), "pattern .* engines disagree"),
         ({"$ref": "#"}, "no text matches it"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_what_cannot_be_enforced_is_refused_by_name(schema, words):
     with pytest.raises(InvalidRequestError, match=words):

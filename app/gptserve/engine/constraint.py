@@ -28,6 +28,10 @@ TOKENS_BETWEEN_RESTARTS = 16  # \w{1,50000}, as hungry as a sensible grammar get
 FORCED_BYTES = 512  # several of the longest tokens, so that the cut does not change the first
 SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 NO_TOKEN_FITS = "NoExtensionBias"  # the error with which llguidance reports an empty mask
+SIMPLIFY = {
+    "regex": "use fewer options, or fewer repeats inside repeats",
+    "json_schema": "look for repeats inside repeats, a large multipleOf, endless recursion or many options",
+}
 # Sets of tokens that llguidance can allow all at once, where a string takes any text. These are its own
 # sets, less the two line separators that "." does not match in JavaScript.
 TEXT = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'
@@ -166,7 +170,7 @@ def _explain(param: str, problem: str) -> str:
     if "oneOf constraints" in problem:
         return "oneOf cannot be enforced unless its options plainly exclude each other; use anyOf"
     if "fuel" in problem:
-        return "it is too complex to compile; use fewer options, or fewer repeats inside repeats"
+        return f"it is too complex to compile; {SIMPLIFY[param]}"
     return f"it is not valid, or not supported: {problem[:300]}"
 
 
@@ -228,10 +232,8 @@ class Constraint:
         """Why the answer is `stuck`."""
         count = len(self._tokens)
         if failure := self._failure():
-            problem = (
-                f"it is too complex to follow past token {count}; use fewer options, or fewer repeats "
-                f"inside repeats ({failure[:200]})"
-            )
+            advice = SIMPLIFY[self._grammar.param]
+            problem = f"it is too complex to follow past token {count}; {advice} ({failure[:200]})"
         elif not self._grammar.can_go_on(self._tokens):
             problem = "nothing that it allows can follow the text so far" if count else "no text matches it"
         elif count:

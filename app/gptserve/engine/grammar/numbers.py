@@ -2,7 +2,7 @@
 
 import math
 from decimal import ROUND_DOWN, Context, Decimal
-from typing import Any
+from typing import Any, TypeGuard
 
 from gptserve.engine.errors import InvalidRequestError
 
@@ -16,7 +16,7 @@ INWARD = {"minimum": 1, "maximum": -1}
 EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) is int or (isinstance(value, float) and math.isfinite(value))
 
 
@@ -25,8 +25,8 @@ def is_misread(value: float) -> bool:
     if abs(value) > EXACT:
         return isinstance(value, int) or Decimal(repr(value)) != value
     # Its JSON parser rounds the digits to a double, and then rounds again as it divides.
-    digits, places = _digits(value)
-    return places > 300 or float(digits) / 10.0**places != abs(value)
+    _, digits, exponent = Decimal(repr(value)).as_tuple()
+    return float("".join(map(str, digits))) / float(f"1e{-int(exponent)}") != abs(value)
 
 
 def tighten_bounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
@@ -44,8 +44,8 @@ def tighten_bounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
             if bound * inward > largest:
                 raise InvalidRequestError("json_schema", f"{keyword} must be within {largest:.1e} of zero")
             if abs(bound) >= EXACT:
-                bound = max(-largest, min(largest, int(bound)))
-                schema[keyword] = bound + inward * (4 * abs(bound) // EXACT)  # a few roundings' worth
+                whole = max(-largest, min(largest, int(bound)))
+                schema[keyword] = whole + inward * (4 * abs(whole) // EXACT)  # a few roundings' worth
             elif keyword == exclusive and not integer:  # or 0.99999999999999999 would be read as 1
                 del schema[keyword]
                 further.append(_within(inclusive, _next_decimal(bound, inward)))
