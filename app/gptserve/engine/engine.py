@@ -198,7 +198,8 @@ class Engine:
             action(request)
 
     def _step(self) -> None:
-        started, plan = time.perf_counter(), self.scheduler.schedule()
+        started = time.perf_counter()
+        plan = self._acceptor.ration(self.scheduler.schedule(), started)
         requests = [request for request, _ in plan]
         chunks = [request.next_chunk(count) for request, count in plan]
         if with_runs := add_runs(self.scheduler, self.runner.capacity, requests, chunks):
