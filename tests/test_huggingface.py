@@ -227,6 +227,7 @@ DAMAGE = {
     "tokenizer.json is a Git LFS": lambda folder: (folder / "tokenizer.json").write_bytes(POINTER),
     "tokenizer.json is not valid JSON": lambda folder: (folder / "tokenizer.json").write_text("{"),
     "pytorch_model.bin is cut short": lambda folder: replace_weights(folder, "pytorch_model.bin", b"PK\3\4"),
+    "the tokenizer cannot be read": lambda folder: (folder / "tokenizer.json").write_text("{}"),
     "weights are GGUF": lambda folder: replace_weights(folder, "model-q4.gguf", b"GGUF"),
     "no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "'../a', which is not in the folder": lambda folder: replace_weights(

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 32
 PROBE_SPAN = 4096  # Positions are spread this far. Further out, float32's rounding of the angles shows.
-# Of the largest logit. Rounding gives under 1e-5 on GPT-2 and SmolLM2, and a misread option over 1e-2.
+# Of the largest logit. Rounding gives under 1e-5 on GPT-2 and SmolLM2, so this leaves a wide margin.
 LOGIT_TOLERANCE = 1e-3
 
 # transformers' verbosity, and torch's default dtype while it builds a model, belong to the whole process.
@@ -65,17 +65,19 @@ def convert_model(base: ModelFolder, adapter: ModelFolder | None) -> Model:
 
         ids, positions = _probe(config)
         if adapter:
-            adapted = attach_adapter(module, adapter, read_adapter_config(adapter))
-            expected = _their_logits(adapted, ids, positions)
-            module = merge_adapter(adapted)
+            with _reading("the adapter"):
+                adapted = attach_adapter(module, adapter, read_adapter_config(adapter))
+                expected = _their_logits(adapted, ids, positions)
+                module = merge_adapter(adapted)
         else:
             with _in_float32(module):
                 expected = _their_logits(module, ids, positions)
         config, weights = take_weights(module, config, precisions)
 
         text_folder = adapter if adapter and adapter.has_tokenizer else base
-        theirs = load_tokenizer(text_folder) if text_folder.has_tokenizer else None
-        tokenizer = None if theirs is None else convert_tokenizer(theirs, config.vocab_size)
+        with _reading("the tokenizer"):
+            theirs = load_tokenizer(text_folder) if text_folder.has_tokenizer else None
+            tokenizer = None if theirs is None else convert_tokenizer(theirs, config.vocab_size)
         model = Model(
             base.identity, config, weights, tokenizer, read_defaults(base, theirs, config.vocab_size)
         )
@@ -84,7 +86,7 @@ def convert_model(base: ModelFolder, adapter: ModelFolder | None) -> Model:
 
 
 def convert_text_parts(folder: ModelFolder) -> tuple[Tokenizer, GenerationDefaults]:
-    with _running_transformers():
+    with _running_transformers(), _reading("the tokenizer"):
         theirs = load_tokenizer(folder)
         rows = max(theirs.get_vocab().values()) + 1
         return convert_tokenizer(theirs, rows), read_defaults(folder, theirs, rows)
@@ -99,16 +101,24 @@ def _running_transformers() -> Iterator[None]:
         output.set_verbosity(logging.CRITICAL)
         output.disable_progress_bar()
         try:
-            yield
-        except GptserveError:
-            raise
-        except Exception as error:  # Files that it does not expect can make it raise anything.
-            reason = " ".join(str(error).split())
-            raise ModelError(f"transformers cannot read it: {type(error).__name__}: {reason:.400}") from None
+            with _reading("the model"):
+                yield
         finally:
             output.set_verbosity(verbosity)
             if had_bars:
                 output.enable_progress_bar()
+
+
+@contextmanager
+def _reading(part: str) -> Iterator[None]:
+    """Files that the libraries do not expect can make them raise anything, and seldom say where."""
+    try:
+        yield
+    except GptserveError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise ModelError(f"{part} cannot be read: {type(error).__name__}: {reason:.400}") from None
 
 
 def _probe(config: ModelConfig) -> tuple[Tensor, Tensor]:
