@@ -1,24 +1,62 @@
 """Reading text, and writing files so that a reader sees the old one or the new one, whole."""
 
+import errno
+import hashlib
+import io
 import json
 import os
+import re
+import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
-from gptserve_model.errors import ModelError, TextError
+from gptserve_model.errors import GptserveError, ModelError, TextError
+
+# The first bytes of what people take for text, and what to do about each.
+NOT_TEXT = {
+    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
+    rb"BZh\d1AY&SY": "is compressed with bzip2; unpack it first",
+    rb"\xfd7zXZ\x00": "is compressed with xz; unpack it first",
+    rb"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first",
+    rb"PK\x03\x04": "is a zip archive or an office document; unpack it, or save it as plain text",
+    rb"PAR1\x15": "is a Parquet table; save its text as JSON Lines",
+    rb"%PDF-\d": "is a PDF; save it as plain text",
+}
+# Windows will not replace a file that is open. A server or a virus scanner soon closes it again.
+REPLACE_PAUSES_SECONDS = (0.01, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5)
+CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+
+class WriteError(GptserveError, OSError):
+    """A failed write, with the name of the file, which the system's own error often lacks."""
+
+
+class ReplaceRefusedError(WriteError):
+    """The new file was written, but may not take the old one's place. A later attempt may succeed."""
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, advice: str = "save it as UTF-8") -> Iterator[TextIO]:
     """UTF-8 by default, with or without a BOM, and with every line ending as LF."""
+    with path.open("rb") as file, as_text(file, path, encoding, advice) as text:
+        yield text
+
+
+@contextmanager
+def as_text(file: io.BufferedReader, name: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
+    """`open_text`, for a file that is open already and that messages call `name`."""
+    for start, cause in NOT_TEXT.items():
+        if re.match(start, file.peek()):
+            raise TextError(f"{name} {cause}")
     try:
-        with path.open(encoding=encoding or "utf-8-sig") as file:
-            yield file
+        with io.TextIOWrapper(file, encoding or "utf-8-sig") as text:
+            yield text
     except UnicodeError as error:
         reason = getattr(error, "reason", error)
-        raise TextError(f"{path} is not {encoding or 'UTF-8'} text ({reason}); {advice}") from None
+        raise TextError(f"{name} is not {encoding or 'UTF-8'} text ({reason}); {advice}") from None
 
 
 def refuse_binary(text: str, path: Path, advice: str = "save it as UTF-8") -> str:
@@ -40,20 +78,65 @@ def read_json(path: Path) -> Any:
         raise ModelError(f"{path.name} is not valid JSON: {error}") from None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Write beside `path`, sync and rename."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Blame `path` for any OSError inside."""
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if os.name == "posix":  # make the rename itself survive a power cut
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        named = WriteError(f"cannot write {path}: {error.strerror or error}")
+        named.errno = error.errno
+        raise named from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write beside `path`, sync and rename. Every failure is a WriteError."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with writing(path):
+        try:
+            with partial.open("xb") as file:
+                file.write(content)
+                _sync(file)
+            _replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+    # This makes the rename itself survive a power cut. Windows and some mounts refuse it.
+    with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def remove_partial_files(path: Path) -> None:
+    """Remove what killed writers of `path` left. The caller must be its only writer."""
+    for other in path.parent.glob(".*.partial"):
+        if re.fullmatch(rf"\.{re.escape(path.name)}\.[0-9a-f]+\.partial", other.name):
+            with suppress(OSError):
+                other.unlink()
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in CANNOT_SYNC:
+            raise
+
+
+def _replace(partial: Path, path: Path) -> None:
+    for pause in (0, *REPLACE_PAUSES_SECONDS):
+        time.sleep(pause)
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+    raise ReplaceRefusedError(f"cannot replace {path}: another program has it open, or it is protected")
