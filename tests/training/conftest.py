@@ -1,14 +1,15 @@
 import pytest
 import torch
 
-from gptserve_model.training import data
+from gptserve_model import cache
 from tests.training.fruit import TEXT
 
 
 @pytest.fixture(autouse=True)
 def own_token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr(data, "user_cache_path", lambda *_, **__: folder)
+    monkeypatch.setattr(cache, "user_cache_path", lambda *_, **__: folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))  # for child processes
     return folder / "corpora"
 
 

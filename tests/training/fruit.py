@@ -11,7 +11,7 @@ TEXT = "\n".join(random.Random(0).choices(WORDS, k=2000))
 SMALL = {"layers": 1, "width": 32, "heads": 2, "context": 16, "batch": 16, "device": "cpu"}
 
 
-def run(text_file, name="fruit", stop_after=None, resume=False, shape=SMALL, **options):
+def run(text_file, name="fruit", stop_after=None, resume=False, shape=SMALL, overwrite=False, **options):
     """The checkpoint's path, the result and the reports."""
     out, stop, reports = text_file.with_name(f"{name}.safetensors"), threading.Event(), []
 
@@ -20,7 +20,8 @@ def run(text_file, name="fruit", stop_after=None, resume=False, shape=SMALL, **o
         if report.step + 1 == stop_after:
             stop.set()
 
-    return out, train([text_file], out, TrainSettings(**shape | options), resume, on_report, stop), reports
+    settings = TrainSettings(**shape | options)
+    return out, train([text_file], out, settings, resume, on_report, stop, overwrite=overwrite), reports
 
 
 def as_flags(options):

@@ -1,24 +1,39 @@
 """Text as people save it, and the tokens that it becomes."""
 
+import bz2
+import errno
+import gzip
 import json
+import lzma
+import os
+import threading
 import tracemalloc
 import unicodedata
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 
 from gptserve_model.errors import TextError
+from gptserve_model.files import read_text
 from gptserve_model.tokenizer import END_OF_TEXT
-from gptserve_model.training import data, texts
+from gptserve_model.training import data, texts, token_cache, tokenizing
 from gptserve_model.training.data import Corpus
 from gptserve_model.training.settings import TrainSettings
+from gptserve_model.training.sources import find_sources
 from tests.training.fruit import TEXT
 
+posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and permissions")
 LATIN = "Un café, s\u2019il vous plaît.\n\n  “Déjà?”\n" * 5000  # longer than one piece
 
 
+def corpus_of(*sources, **options):
+    return Corpus(find_sources(sources), TrainSettings(**options))
+
+
 def all_ids(*sources, **options):
-    corpus = Corpus(sources, TrainSettings(**options))
+    corpus = corpus_of(*sources, **options)
     return corpus.tokenizer, [*corpus._training.tolist(), *corpus.validation.tolist()]
 
 
@@ -74,6 +89,9 @@ def test_documents_are_separated_by_eos_in_a_fixed_order(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"content": "a"}', "line 1 has no text in a field 'text', only 'content'"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 holds half of a surrogate"),
+        ("a.jsonl", b'{"text": null}', "line 1 has null in its field 'text', and not a string"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ["b"]}', "line 2 has a list in its field 'text'"),
+        ("a.jsonl", b'[{"text": "a"}]', "line 1 is a list; each line must be one object"),
     ],
 )
 def test_unusable_text_is_named_with_its_cause(name, content, cause, tmp_path, own_token_cache):
@@ -84,19 +102,19 @@ def test_unusable_text_is_named_with_its_cause(name, content, cause, tmp_path, o
 
 def test_too_little_text_for_the_context(text_file):
     with pytest.raises(TextError, match=r"fruit\.txt.*lower --context"):
-        Corpus([text_file], TrainSettings()).check_size(len(TEXT))
+        corpus_of(text_file).check_size(len(TEXT))
 
 
 def test_the_last_tenth_is_held_out_up_to_a_cap(text_file, monkeypatch):
-    corpus = Corpus([text_file], TrainSettings())
+    corpus = corpus_of(text_file)
     assert spelled(corpus.tokenizer, corpus.validation.tolist()) == TEXT[len(TEXT) * 9 // 10 :]
     monkeypatch.setattr(data, "MAX_VALIDATION", 100)
-    assert len(Corpus([text_file], TrainSettings()).validation) == 100
+    assert len(corpus_of(text_file).validation) == 100
 
 
 def test_a_pass_reads_each_training_token_once_and_no_other(tmp_path):
     (tmp_path / "a.txt").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 1000))), encoding="utf-8")
-    corpus = Corpus([tmp_path], TrainSettings())
+    corpus = corpus_of(tmp_path)
     first, second = corpus.windows(0, 2 * 89, 10, seed=0).split(89)
     assert len(set(first[:, 1:].flatten().tolist())) == 890
     assert not torch.equal(first, second)
@@ -111,7 +129,7 @@ def test_tokens_are_cached_by_content(text_file, own_token_cache, monkeypatch):
     for extra in range(10):
         text_file.write_text(TEXT + "a" * extra)
         assert len(all_ids(text_file)[1]) == len(before) + extra
-    assert len(list(own_token_cache.iterdir())) == data.CACHED_CORPORA
+    assert len(list(own_token_cache.iterdir())) == token_cache.CACHED_CORPORA
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
@@ -119,7 +137,162 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("nowhitespace" * 3_000_000)
     tracemalloc.start()
     try:
-        Corpus([tmp_path], TrainSettings())
+        corpus_of(tmp_path)
         assert tracemalloc.get_traced_memory()[1] < 12_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("pack", "kind"), [(gzip, "gzip"), (bz2, "bzip2"), (lzma, "xz")])
+def test_a_compressed_file_is_called_what_it_is(pack, kind, tmp_path):
+    (path := tmp_path / "a.txt.gz").write_bytes(pack.compress(LATIN.encode()))
+    for read in (read_text, all_ids, lambda path: all_ids(path, encoding="latin-1")):
+        with pytest.raises(TextError, match=f"a.txt.gz is compressed with {kind}; unpack"):
+            read(path)
+    with pytest.raises(TextError, match=r"only 1 \.gz"):
+        all_ids(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", LATIN),
+        ("cp1251", "Привет, мир"),
+        ("gbk", "春眠不觉晓 处处闻啼鸟"),
+        ("iso2022_jp", "古池や 蛙飛び込む"),
+        ("utf-16", LATIN),
+        ("utf-16-le", LATIN),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_an_encoding_does_not_garble_the_utf8_files_beside_it(encoding, text, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    (tmp_path / "b.txt").write_bytes(text.encode())
+    (tmp_path / "c.txt").write_bytes(b"plain!")
+    (tmp_path / "d.jsonl").write_bytes('{"text": "雪"}'.encode("utf-8-sig"))
+    assert spelled(*all_ids(tmp_path, encoding=encoding)) == f"{text}|{text}|plain!|雪"
+
+
+def test_an_encoding_does_not_garble_utf8_that_has_a_stray_byte(tmp_path):
+    (tmp_path / "a.txt").write_bytes(LATIN.encode() + b"caf\xe9")
+    with pytest.raises(TextError, match=r"a\.txt is UTF-8 but for 1 of its bytes"):
+        all_ids(tmp_path, encoding="cp1252")
+
+
+@posix
+def test_linked_folders_are_read_once_and_loops_are_not_followed(tmp_path, caplog):
+    for name in ("texts/z/one.txt", "elsewhere/two.txt", "beside.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(Path(name).stem)
+    links = {
+        "texts/a": "z",
+        "texts/m": "../elsewhere",
+        "texts/n": "m",
+        "texts/up": "..",
+        "texts/self": "self",
+    }
+    for name, target in (links | {"elsewhere/back": "../texts", "texts/gone.txt": "nowhere"}).items():
+        (tmp_path / name).symlink_to(target)
+    assert spelled(*all_ids(tmp_path / "texts")) == "two|one"
+    assert "gone.txt: it is a broken link" in caplog.text
+
+
+@contextmanager
+def piped(content):
+    """A path such as a shell gives for <(...)."""
+    reading, writing = os.pipe()
+
+    def write():
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(content)
+
+    threading.Thread(target=write, daemon=True).start()
+    with os.fdopen(reading):
+        yield Path(f"/dev/fd/{reading}")
+
+
+@posix
+@pytest.mark.parametrize(
+    ("content", "encoding", "text"),
+    [
+        (LATIN.encode(), None, LATIN),
+        (LATIN.encode("cp1252"), "cp1252", LATIN),
+        (b'{"text": "one"}\n{"text": "two"}\n', None, "one|two"),
+        (b'{"other": 1}\n', None, '{"other": 1}\n'),
+    ],
+    ids=["text", "Windows-1252", "JSON Lines", "other JSON"],
+)
+def test_piped_text_gives_the_tokens_of_a_file(content, encoding, text):
+    for _ in ("tokenized", "cached"):
+        with piped(content) as path:
+            assert spelled(*all_ids(path, encoding=encoding)) == text
+
+
+@posix
+def test_a_pipe_or_device_with_no_text_is_named_and_not_cached(own_token_cache):
+    for content, cause in ((b"", "there is no text"), (b"caf\xe9!", "not UTF-8")):
+        with piped(content) as path, pytest.raises(TextError, match=f"{path}.*{cause}"):
+            all_ids(path)
+    with pytest.raises(TextError, match="/dev/zero is a terminal or a device"):
+        all_ids(Path("/dev/zero"))
+    assert not list(own_token_cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 20 * 2]),
+        lambda path: path.write_bytes(path.read_bytes()[:-20] + bytes(20)),
+        lambda path: path.write_bytes(b""),
+        Path.unlink,
+    ],
+    ids=["cut", "partly zeroed", "empty", "missing"],
+)
+def test_a_damaged_cache_is_made_again(damage, text_file, own_token_cache):
+    all_ids(text_file)
+    for path in list(own_token_cache.glob("*/*")):
+        whole = path.read_bytes()
+        damage(path)
+        assert spelled(*all_ids(text_file)) == TEXT
+        assert path.read_bytes() == whole
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(text_file, monkeypatch):
+    by_character = tokenizing.by_character
+
+    def edit_between_passes(texts):
+        tokenizer_and_ids = by_character(texts)
+        text_file.write_text(TEXT.upper())
+        return tokenizer_and_ids
+
+    with monkeypatch.context() as patch, pytest.raises(TextError, match=r"fruit\.txt changed while"):
+        patch.setattr(tokenizing, "by_character", edit_between_passes)
+        all_ids(text_file)
+    text_file.write_text(TEXT)
+    assert spelled(*all_ids(text_file)) == TEXT
+
+
+def test_text_is_read_when_the_cache_has_no_room(text_file, own_token_cache, monkeypatch):
+    full, open_file = [own_token_cache], Path.open
+
+    def open_unless_full(path, mode="r", *arguments, **options):
+        if "w" in mode and any(map(path.is_relative_to, full)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open_file(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_full)
+    assert spelled(*all_ids(text_file)) == TEXT
+    assert not list(own_token_cache.iterdir())
+    full.append(text_file.anchor)
+    with pytest.raises(OSError, match=r"cannot write .*corpus: No space left"):
+        all_ids(text_file)
+
+
+@posix
+def test_the_cached_tokens_are_private(text_file, own_token_cache):
+    (own_token_cache / "from-an-earlier-release").mkdir(parents=True)
+    (own_token_cache / "from-an-earlier-release" / "tokens").write_bytes(b"open to all")
+    all_ids(text_file)
+    cached = [own_token_cache.parent, *own_token_cache.rglob("*")]
+    assert len(cached) > 2
+    assert [path for path in cached if path.stat().st_mode & 0o077] == []

@@ -19,11 +19,11 @@ def run(
 ) -> None:
     """Measure how well a model predicts a text, in float32."""
     from gptserve_model.files import read_text
-    from gptserve_model.loading import load_model
+    from gptserve_model.plain_loading import load_without_options
     from gptserve_model.training.evaluation import score_text
 
     text = read_text(file)
-    score = score_text(load_model(model), text, choose_device(device))
+    score = score_text(load_without_options(model), text, choose_device(device))
     if as_json:
         print(json.dumps(vars(score)))
     else:

@@ -15,7 +15,12 @@ def run(
 ) -> None:
     """Write a llama or gpt2 model as a Hugging Face folder, which transformers loads."""
     from gptserve_model.exporting import export_folder
-    from gptserve_model.loading import load_model
+    from gptserve_model.files import writing
+    from gptserve_model.outputs import lock_output
+    from gptserve_model.plain_loading import load_without_options
 
-    export_folder(load_model(model), out)
+    with lock_output(out):
+        loaded = load_without_options(model)
+        with writing(out):
+            export_folder(loaded, out)
     log.info("Saved %s", out)

@@ -1,12 +1,13 @@
 """`gptserve import`."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gptserve.cli.flags import flags
-from gptserve.cli.output import Out, Overwrite, check_output
+from gptserve.cli.output import Out, Overwrite
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,20 @@ def run(
     importing: ImportSettings,
 ) -> None:
     """Save a model that other code trained as a gptserve checkpoint, which then needs no options."""
-    check_output(out, overwrite)
-
     from gptserve_model.checkpoint import save_checkpoint
     from gptserve_model.loading import load_model
+    from gptserve_model.outputs import claim_checkpoint, model_files, refuse_existing
 
-    save_checkpoint(load_model(checkpoint, importing), out)
+    inputs = [path for name in [checkpoint, *_named_files(importing)] for path in model_files(name)]
+    with claim_checkpoint(out, inputs):
+        if not overwrite:
+            refuse_existing(out)
+        save_checkpoint(load_model(checkpoint, importing), out)
     log.info("Saved %s", out)
+
+
+def _named_files(importing: ImportSettings) -> list[str]:
+    """Every option's value that may name a file, so that a new option is covered too."""
+    names = [str(value) for _, value in importing if isinstance(value, str | Path)]
+    names.append((importing.source or "").rpartition(":")[0])  # FILE:Class
+    return [name for name in names if name]

@@ -10,8 +10,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from gptserve.cli.terminal import harmless
 from gptserve_model.training.journal import Report
 
+LONGEST_SHOWN = timedelta(days=99_999)  # A budget that stands for "no limit" would overflow a timedelta.
+
 
 class TrainingDisplay:
+    """Shows each report on standard error."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = Progress(
@@ -29,7 +33,8 @@ class TrainingDisplay:
 
     def show(self, report: Report) -> None:
         self._bar.start()  # only now, so that it does not cross the start-up's lines
-        left = timedelta(seconds=round(report.seconds * (1 / report.progress - 1)))
+        seconds_left = report.seconds * (1 / report.progress - 1)
+        left = timedelta(seconds=round(min(seconds_left, LONGEST_SHOWN.total_seconds())))
         speed = f"{report.tokens / report.seconds:,.0f} tokens/s"
         status = f"step {report.step}, loss {report.loss:.3f}, {speed}, {left} left"
         self._bar.update(self._task, completed=report.progress, description=status)

@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from gptserve.cli.flags import flags
-from gptserve.cli.output import Out, Overwrite, check_output
-from gptserve_model.errors import GptserveError
+from gptserve.cli.output import Out, Overwrite
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -30,12 +29,6 @@ def run(
     """Train a model on your text. Options that are left out are chosen for your machine and text."""
     from gptserve.cli.progress import TrainingDisplay
     from gptserve_model.training.loop import train
-    from gptserve_model.training.state import state_path
-
-    resumable = state_path(out).exists()
-    if resumable and not (resume or overwrite):
-        raise GptserveError(f"{out} has a run already; give --resume to go on with it, or --overwrite")
-    check_output(out, overwrite or (resume and resumable))
 
     stop, received = threading.Event(), []
 
@@ -49,7 +42,7 @@ def run(
             signal.signal(number, ask_to_stop)
 
     with TrainingDisplay() as display:
-        result = train(texts, out, settings, resume, display.show, stop, catch_signals)
+        result = train(texts, out, settings, resume, display.show, stop, catch_signals, overwrite)
     if result and result.validation_loss is not None:
         log.info("The best model is in %s, with a validation loss of %.4f.", out, result.validation_loss)
     elif received:

@@ -1,6 +1,7 @@
 """How well a model predicts a text."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -80,4 +81,5 @@ def score_text(model: Model, text: str, device: str) -> Score:
         raise TextError("the text is too short to score: it needs two tokens or more")
     weights = {name: tensor.to(device, torch.float32) for name, tensor in model.weights.items()}
     loss = mean_loss(model.config, weights, torch.tensor(ids, device=device), model.config.context)
-    return Score(loss, math.exp(loss), loss * (len(ids) - 1) / size / math.log(2))
+    perplexity = math.exp(min(loss, math.log(sys.float_info.max)))  # A diverged model's would overflow.
+    return Score(loss, perplexity, loss * (len(ids) - 1) / size / math.log(2))

@@ -1,18 +1,30 @@
-"""A run's record: a JSON Lines log, and a picture of its losses."""
+"""A run's record: a JSON Lines log, and a picture of its losses. Trouble with either never ends a run."""
 
 import io
 import json
+import logging
+import struct
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from gptserve_model.files import write_atomically
-from gptserve_model.training.texts import LOG_SUFFIX
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from gptserve_model.files import WriteError, write_atomically, writing
+from gptserve_model.training.sources import LOG_SUFFIX
+
+log = logging.getLogger(__name__)
 
 LINES = 1000  # over a whole run, besides the evaluations
+PICTURE_INCHES, PICTURE_DPI = (7, 4), 120
+RECOGNISED_BYTES = 1 << 20  # A whole log is about a tenth of this.
 
 
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Report:
+    """One step, as a line of the log."""
+
     step: int
     progress: float  # 0 to 1
     seconds: float
@@ -24,13 +36,15 @@ class Report:
 
 
 class Journal:
+    """Writes the log and the picture beside a checkpoint."""
+
     def __init__(self, out: Path, step: int) -> None:
         """Keeps what an earlier process logged up to `step`; the rest is about to happen again."""
-        self._log, self._picture = out.with_suffix(LOG_SUFFIX), out.with_suffix(".loss.png")
-        lines = self._log.read_bytes().split(b"\n")[:-1] if step and self._log.exists() else []
-        kept = [line for line in lines if json.loads(line)["step"] <= step]
-        write_atomically(self._log, b"".join(line + b"\n" for line in kept))
-        self._reports = [Report(**json.loads(line)) for line in kept]
+        self._log, self._picture = log_path(out), picture_path(out)
+        logged = _reports_in(self._log.read_bytes()) if step and self._log.exists() else []
+        self._reports = [report for report in logged if report.step <= step]
+        self._log_is_current = False
+        self._write_log()
 
     def add(self, report: Report) -> None:
         if (
@@ -40,16 +54,28 @@ class Journal:
         ):
             return
         self._reports.append(report)
-        with self._log.open("a", encoding="ascii", newline="\n") as file:
-            print(
-                json.dumps({name: value for name, value in asdict(report).items() if value is not None}),
-                file=file,
-            )
+        if self._log_is_current or report.validation_loss is not None:
+            self._write_log()
+
+    def _write_log(self) -> None:
+        """Append the last report; or, at the start and after a failure, write them all."""
+        try:
+            if self._log_is_current:
+                with writing(self._log), self._log.open("ab") as file:
+                    file.write(_line(self._reports[-1]))
+            else:
+                write_atomically(self._log, b"".join(map(_line, self._reports)))
+            self._log_is_current = True
+        except WriteError as error:
+            log.warning("The log is behind until the next evaluation: %s.", error)
+            self._log_is_current = False
 
     def draw(self) -> None:
         from matplotlib.figure import Figure  # slow to import
 
-        figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+        if not self._log_is_current:
+            self._write_log()
+        figure = Figure(figsize=PICTURE_INCHES, dpi=PICTURE_DPI, layout="constrained")
         axes, reports = figure.add_subplot(), self._reports
         evaluations = [(r.step, r.validation_loss) for r in reports if r.validation_loss is not None]
         axes.plot(
@@ -67,4 +93,44 @@ class Journal:
         axes.legend()
         picture = io.BytesIO()
         figure.savefig(picture, format="png")
-        write_atomically(self._picture, picture.getvalue())
+        try:
+            write_atomically(self._picture, picture.getvalue())
+        except WriteError as error:
+            log.warning("The picture is out of date: %s.", error)
+
+
+def log_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}{LOG_SUFFIX}"
+
+
+def picture_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}.loss.png"
+
+
+def is_log(path: Path) -> bool:
+    """Whether a run wrote this file. It may be damaged, or still empty."""
+    with path.open("rb") as file:
+        start = file.read(RECOGNISED_BYTES)
+    return not start or bool(_reports_in(start))
+
+
+def is_picture(path: Path) -> bool:
+    """Whether this is a PNG that Matplotlib drew at the size of ours."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    size = struct.pack(">II", *(inches * PICTURE_DPI for inches in PICTURE_INCHES))
+    return b"IHDR" + size in start and b"Matplotlib" in start
+
+
+def _line(report: Report) -> bytes:
+    fields = {name: value for name, value in asdict(report).items() if value is not None}
+    return json.dumps(fields).encode() + b"\n"
+
+
+def _reports_in(content: bytes) -> list[Report]:
+    """Damaged lines are left out."""
+    reports, parser = [], TypeAdapter(Report)
+    for line in content.splitlines():
+        with suppress(ValidationError):
+            reports.append(parser.validate_json(line))
+    return reports

@@ -12,6 +12,7 @@ from gptserve_model.model import Model
 from gptserve_model.tokenizer import END_OF_TEXT
 from gptserve_model.torch_ops import Dropout
 from gptserve_model.training.data import Corpus
+from gptserve_model.training.limits import check_weights_fit
 from gptserve_model.training.settings import Arch, TrainSettings
 from gptserve_model.weights import weight_shapes
 
@@ -72,18 +73,20 @@ class Recipe(BaseModel):
         return Dropout(**dict.fromkeys(self.dropout_sites, share))
 
 
-def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: str) -> Model:
-    arch, (layers, width, context, _) = settings.arch or "llama", _shape(corpus, device)
+def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
+    arch, (layers, width, context, _) = settings.arch or "llama", _shape(corpus, device.type)
     width = settings.width or width
     heads = settings.heads or next(
         h for h in range(max(4, width // 64), 0, -1) if width % (2 * h) == 0 or h == 1
     )
+    context = settings.context or max(2, min(context, corpus.training_tokens // 4))
+    corpus.check_size(context)
     if width % heads:
         raise GptserveError(f"--width {width} is not a multiple of --heads {heads}")
     try:
         config = ModelConfig(
             vocab_size=max(corpus.tokenizer.ids) + 1,
-            context=settings.context or max(2, min(context, corpus.training_tokens // 4)),
+            context=context,
             width=width,
             layers=settings.layers or layers,
             heads=heads,
@@ -95,7 +98,8 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: str) -
             **ARCHITECTURES[arch],
         )
     except ValidationError as error:
-        raise GptserveError(f"{describe(error)}; change --width or --heads") from None
+        raise GptserveError(f"{describe(error)}; see --width, --heads, --layers and --context") from None
+    check_weights_fit(config, device)
 
     generator, weights = torch.Generator().manual_seed(settings.seed), {}
     for tensor, shape in weight_shapes(config).items():

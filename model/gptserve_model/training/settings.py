@@ -9,40 +9,51 @@ from gptserve_model.devices import DeviceName
 
 Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 
+# Each is far beyond any model that has been trained. They catch a slip of the hand before any work is done.
+MAX_LAYERS, MAX_WIDTH, MAX_CONTEXT, MAX_VOCAB_SIZE, MAX_BATCH = 1024, 1 << 16, 1 << 24, 1 << 22, 1 << 24
+MAX_STEPS, MAX_MINUTES = 10**18, 10**12
+MAX_LEARNING_RATE = 1e30  # An update's factor must fit in a float32.
+
 
 class TrainSettings(BaseModel):
     """None is chosen to suit the machine and the corpus; see `recipe`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    steps: int | None = Field(None, ge=1, description="Budget in steps.")
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Budget in steps.")
     minutes: float | None = Field(
-        None, gt=0, description="Budget in time. The first to run out ends the run."
+        None, gt=0, le=MAX_MINUTES, description="Budget in time. The first to run out ends the run."
     )
     init: str | None = Field(None, description="Fine-tune this checkpoint, Hugging Face folder or hub name.")
 
     arch: Arch | None = Field(None, description="The architecture. [default: llama]")
-    layers: int | None = Field(None, ge=1, description="Transformer blocks.")
-    heads: int | None = Field(None, ge=1, description="Attention heads in each block.")
-    width: int | None = Field(None, ge=1, description="Size of the residual stream.")
-    context: int | None = Field(None, ge=2, description="Tokens that the model sees at once.")
+    layers: int | None = Field(None, ge=1, le=MAX_LAYERS, description="Transformer blocks.")
+    heads: int | None = Field(None, ge=1, le=MAX_WIDTH, description="Attention heads in each block.")
+    width: int | None = Field(None, ge=1, le=MAX_WIDTH, description="Size of the residual stream.")
+    context: int | None = Field(None, ge=2, le=MAX_CONTEXT, description="Tokens that the model sees at once.")
     tokenizer: Literal["char", "bpe"] | None = Field(
         None, description="By character, or BPE. [default: char]"
     )
-    vocab_size: int | None = Field(None, ge=257, description="The most tokens in a BPE. [default: 4096]")
+    vocab_size: int | None = Field(
+        None, ge=257, le=MAX_VOCAB_SIZE, description="The most tokens in a BPE. [default: 4096]"
+    )
 
     encoding: str | None = Field(
-        None, description="Of the text files, such as utf-16 or cp1252. [default: utf-8]"
+        None, description="Of the text files that are not UTF-8, such as utf-16 or cp1252."
     )
     text_field: str = Field("text", description="The field that holds the text in JSON Lines.")
     validation: float = Field(0.1, gt=0, lt=1, description="The share to hold out from the end of the text.")
 
-    batch: int | None = Field(None, ge=1, description="Sequences in each step, over all processes.")
+    batch: int | None = Field(
+        None, ge=1, le=MAX_BATCH, description="Sequences in each step, over all processes."
+    )
     accumulate: int | None = Field(
-        None, ge=1, description="Passes that a step is split into, to save memory."
+        None, ge=1, le=MAX_BATCH, description="Passes that a step is split into, to save memory."
     )
     optimizer: Literal["muon", "adamw"] | None = Field(None, description="Muon with AdamW, or AdamW alone.")
-    learning_rate: float | None = Field(None, gt=0, description="The optimiser's peak rate.")
+    learning_rate: float | None = Field(
+        None, gt=0, le=MAX_LEARNING_RATE, description="The optimiser's peak rate."
+    )
     schedule: Literal["linear", "cosine"] = Field("linear", description="Down to zero, or down to a tenth.")
     clip: float = Field(1.0, gt=0, description="The largest norm of a step's gradient.")
     dropout: float | None = Field(None, ge=0, lt=1, description="By default it grows as the text repeats.")

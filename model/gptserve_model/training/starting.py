@@ -1,15 +1,16 @@
 """The state that a run starts from: new weights, another model's, or its own earlier state."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import flag
-from gptserve_model.loading import load_model
+from gptserve_model.plain_loading import load_without_options
 from gptserve_model.training.data import Corpus
+from gptserve_model.training.limits import check_step_fits
 from gptserve_model.training.recipe import SHAPE_FIELDS, has_bfloat16, new_model, plan
 from gptserve_model.training.settings import TrainSettings
+from gptserve_model.training.sources import Sources
 from gptserve_model.training.state import Position, State, state_path
 from gptserve_model.training.team import Team
 
@@ -17,26 +18,27 @@ log = logging.getLogger(__name__)
 MAY_CHANGE = ("steps", "minutes", "accumulate", "device")
 
 
-def begin(sources: Sequence[Path], out: Path, settings: TrainSettings, team: Team) -> tuple[State, Corpus]:
+def begin(sources: Sources, out: Path, settings: TrainSettings, team: Team) -> tuple[State, Corpus]:
     if settings.vocab_size and settings.tokenizer != "bpe":
         raise GptserveError("--vocab-size is for --tokenizer bpe")
     if settings.init:
         if given := [name for name in SHAPE_FIELDS if getattr(settings, name)]:
             raise GptserveError(f"{flag(given[0])} cannot be changed in a model from --init")
-        model = load_model(settings.init)
+        model = load_without_options(settings.init)
         if model.tokenizer is None:
             raise GptserveError(f"{settings.init} has no tokenizer, so it cannot be trained on text")
         corpus = Corpus(sources, settings, model.info)
     else:
         corpus = Corpus(sources, settings)
-        model = new_model(out.stem, settings, corpus, team.device.type)
+        model = new_model(out.stem, settings, corpus, team.device)
     recipe = plan(settings, model, corpus, team.device.type, team.size)
+    check_step_fits(model.config, recipe.batch, recipe.context, recipe.accumulate, team)
     return State(
         model, Position(settings=settings, recipe=recipe, corpus_digest=corpus.digest), {}, {}
     ), corpus
 
 
-def resume(sources: Sequence[Path], out: Path, settings: TrainSettings, team: Team) -> tuple[State, Corpus]:
+def resume(sources: Sources, out: Path, settings: TrainSettings, team: Team) -> tuple[State, Corpus]:
     """Options may be left out or repeated. Only the budget and the use of the machine may differ."""
     state = State.load(state_path(out))
     position, given = state.position, settings.model_dump(exclude_unset=True)

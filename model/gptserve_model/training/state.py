@@ -1,9 +1,10 @@
 """All that a run needs to go on exactly where it stopped, in one file beside its checkpoint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
 
 from gptserve_model.checkpoint import model_from, model_metadata, read_safetensors, write_safetensors
 from gptserve_model.errors import ModelError, describe
@@ -16,6 +17,8 @@ STATE_VERSION = 1
 
 
 class Position(BaseModel):
+    """What a run was asked to do, and how far it has got."""
+
     model_config = ConfigDict(extra="forbid")
 
     settings: TrainSettings  # as the user gave them
@@ -28,12 +31,23 @@ class Position(BaseModel):
     best_loss: float | None = None
 
 
+class Ledger(BaseModel):
+    """What a run knows of the files beside its state. States of format 1 may lack it."""
+
+    written: str | None = None  # the digest of the checkpoint, if this run wrote it
+    kept: dict[str, str] = {}  # the name and digest of each copy that is kept until a run ends well
+    initial_loss: float | None = None  # of the model from --init, which the run must beat to end well
+
+
 @dataclass
 class State:
+    """The contents of a .resume file."""
+
     model: Model  # with the current weights
     position: Position
     moments: Weights  # the optimiser's
     best: Weights  # empty until the first evaluation
+    ledger: Ledger = field(default_factory=Ledger)
 
     def save(self, path: Path) -> None:
         groups = {"weights": self.model.weights, "moments": self.moments, "best": self.best}
@@ -41,6 +55,7 @@ class State:
             f"{group}/{name}": tensor for group, found in groups.items() for name, tensor in found.items()
         }
         ours = {"gptserve_training_format": str(STATE_VERSION), "position": self.position.model_dump_json()}
+        ours["ledger"] = self.ledger.model_dump_json()
         write_safetensors(path, tensors, model_metadata(self.model) | ours)
 
     @classmethod
@@ -56,11 +71,28 @@ class State:
             {name.removeprefix(prefix): t.clone() for name, t in tensors.items() if name.startswith(prefix)}
             for prefix in ("weights/", "moments/", "best/")
         )
-        return cls(model_from(path.stem, weights, metadata), position, moments, best)
+        return cls(model_from(path.stem, weights, metadata), position, moments, best, _ledger_in(metadata))
 
     def best_model(self) -> Model:
         return replace(self.model, weights=self.best)
 
 
+def read_ledger(path: Path) -> Ledger | None:
+    """None if there is no training state at `path`."""
+    try:
+        with safe_open(path, framework="pt", backend="pread") as file:
+            metadata = file.metadata() or {}
+    except (SafetensorError, OSError):
+        return None
+    return _ledger_in(metadata) if "gptserve_training_format" in metadata else None
+
+
+def _ledger_in(metadata: dict[str, str]) -> Ledger:
+    try:
+        return Ledger.model_validate_json(metadata.get("ledger", "{}"))
+    except ValidationError:  # Without one, a run only takes more care of the files that it finds.
+        return Ledger()
+
+
 def state_path(out: Path) -> Path:
-    return out.with_suffix(".resume")
+    return out.parent / f"{out.stem}.resume"

@@ -69,7 +69,7 @@ class Stepper:
                     loss = self._loss(part, dropout) * (len(part) / recipe.batch)
                 (loss * team.size).backward()  # DDP takes the mean over the team
             total += loss.detach()
-        if not nn.utils.clip_grad_norm_(self._parameters, recipe.clip, foreach=True).isfinite():
+        if not nn.utils.clip_grad_norm_(self._parameters, recipe.clip).isfinite():
             return float("nan")
         self._optimizer.step(step, recipe.rate(step, progress))
         return total.item()

@@ -11,10 +11,13 @@ import torch
 from torch import distributed
 
 from gptserve_model.devices import usable_cores
+from gptserve_model.errors import GptserveError
 
 
 @dataclass(frozen=True)
 class Team:
+    """This process's place among those that train together."""
+
     rank: int
     size: int
     device: torch.device
@@ -31,6 +34,17 @@ class Team:
         sums = torch.tensor(values, dtype=torch.float64, device=self.device)
         distributed.all_reduce(sums)
         return sums.tolist()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block is refused in one process, it ends them all, and none is left waiting."""
+        try:
+            yield
+        except (GptserveError, OSError):
+            self.total(1.0)
+            raise
+        if self.total(0.0)[0]:
+            raise GptserveError("another process of this run could not start, and says why")
 
 
 @contextmanager

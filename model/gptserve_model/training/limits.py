@@ -1,0 +1,57 @@
+"""Refuses sizes that cannot fit in memory, before any of it is taken.
+
+Each estimate is a lower bound, so that a run that could fit is never refused.
+"""
+
+import math
+import os
+
+import torch
+
+from gptserve_model.config import ModelConfig
+from gptserve_model.errors import GptserveError
+from gptserve_model.training.team import Team
+from gptserve_model.weights import weight_shapes
+
+BYTES_PER_PARAMETER = 12  # A weight, its gradient and at least one moment, each a float32.
+MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in a step.
+
+
+def check_weights_fit(config: ModelConfig, device: torch.device) -> None:
+    parameters = _parameters(config)
+    what = f"training {parameters / 1e6:,.0f}M parameters"
+    _check(parameters * BYTES_PER_PARAMETER, device, what, "lower --layers, --width or --context")
+
+
+def check_step_fits(config: ModelConfig, batch: int, context: int, accumulate: int, team: Team) -> None:
+    if batch * context > MAX_STEP_TOKENS:
+        raise GptserveError(
+            f"--batch {batch} with a context of {context} is {batch * context:,} tokens in each step, "
+            f"and the most is {MAX_STEP_TOKENS:,}; lower --batch"
+        )
+    tokens = math.ceil(batch // team.size / accumulate) * context
+    # The backward pass keeps each linear layer's input, in 2 bytes or more, and the logits in float32.
+    per_token = 2 * config.layers * (3 * config.width + config.mlp_width) + 4 * config.vocab_size
+    needed = _parameters(config) * BYTES_PER_PARAMETER + tokens * per_token
+    what = f"training this model on {tokens:,} tokens at once"
+    _check(needed, team.device, what, "lower --batch or --context, or raise --accumulate")
+
+
+def _parameters(config: ModelConfig) -> int:
+    return sum(map(math.prod, weight_shapes(config).values()))
+
+
+def _check(needed: int, device: torch.device, what: str, advice: str) -> None:
+    if needed > (memory := _memory(device)):
+        raise GptserveError(
+            f"{what} takes at least {needed / 2**30:,.1f} GiB, and the {device.type} device has "
+            f"{memory / 2**30:,.1f}; {advice}"
+        )
+
+
+def _memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    if not hasattr(os, "sysconf"):  # Windows
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
