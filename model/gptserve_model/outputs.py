@@ -13,6 +13,7 @@ from gptserve_model.cache import cache_folder
 from gptserve_model.checkpoint import is_checkpoint
 from gptserve_model.errors import GptserveError
 from gptserve_model.files import remove_partial_files, writing
+from gptserve_model.importing.huggingface_folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,10 @@ def model_files(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if not path.is_dir():
         return [path]
-    return [file for file in path.iterdir() if file.is_file() and not is_checkpoint(file)]
+    folders = {path, ModelFolder(path).base().path}  # An adapter is read with its base model.
+    return [
+        file for folder in folders for file in folder.iterdir() if file.is_file() and not is_checkpoint(file)
+    ]
 
 
 def same_file(first: Path, second: Path) -> bool:

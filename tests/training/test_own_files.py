@@ -69,8 +69,11 @@ def test_training_never_replaces_a_file_of_its_text_folder(text_file, tmp_path):
 
 def test_fine_tuning_never_replaces_the_weights_of_a_folder(good, text_file):
     export.run(str(good), folder := text_file.with_name("folder"))
-    with pytest.raises(GptserveError, match=r"model\.safetensors is an input"):
-        train([text_file], folder / "model.safetensors", TrainSettings(init=str(folder)), overwrite=True)
+    (adapter := text_file.with_name("adapter")).mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
+    for init in (folder, adapter):
+        with pytest.raises(GptserveError, match=r"model\.safetensors is an input"):
+            train([text_file], folder / "model.safetensors", TrainSettings(init=str(init)), overwrite=True)
 
 
 @pytest.mark.parametrize("option", ["checkpoint", "source", "chars", "text", "reference", "tokenizer"])
@@ -193,6 +196,13 @@ def test_fine_tuning_in_place_that_diverges_keeps_the_model(
             run(text_file, shape={}, overwrite=True, **options)
     assert "fruit.safetensors.previous" in holding(old, good.parent)
     assert f"{good}.previous " in caplog.messages[-1]
+
+
+def test_improving_on_a_diverged_model_does_not_cost_the_good_one(good, text_file):
+    old, options = good.read_bytes(), {"shape": {}, "init": str(good), "overwrite": True, "steps": 10}
+    diverged = run(text_file, learning_rate=5.0, **options)[1]
+    assert run(text_file, learning_rate=1e-3, **options)[1].validation_loss < diverged.validation_loss
+    assert holding(old, good.parent) == ["fruit.safetensors.previous"]
 
 
 def test_a_good_ending_removes_only_the_copies_that_are_still_the_runs(good, text_file, tmp_path):

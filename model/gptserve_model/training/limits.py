@@ -4,12 +4,12 @@ Each estimate is a lower bound, so that a run that could fit is never refused.
 """
 
 import math
-import os
 
 import torch
 
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
+from gptserve_model.memory import memory_limit
 from gptserve_model.training.team import Team
 from gptserve_model.weights import weight_shapes
 
@@ -52,6 +52,4 @@ def _check(needed: int, device: torch.device, what: str, advice: str) -> None:
 def _memory(device: torch.device) -> float:
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    if not hasattr(os, "sysconf"):  # Windows
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory_limit() or math.inf

@@ -90,7 +90,7 @@ class Run:
             return
         files.take_over(state)
         if state.ledger.kept and self._position.settings.init and not self._position.step:
-            state.ledger.initial_loss = self._quick_loss(state.model)
+            state.ledger.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
         # The checkpoint may be missing, or from an evaluation that left no mark on the state.
         files.save(state, state.best_model() if state.best else None)
         self._announce()
@@ -196,16 +196,21 @@ class Run:
                 "the validation loss was never finite, so nothing was saved; lower --learning-rate"
             )
         weights = {name: weight.to(self._team.device) for name, weight in self._state.best.items()}
-        best, ledger = replace(self._state.model, weights=weights), self._state.ledger
-        if ledger.kept:
-            even_guess = math.log(best.config.vocab_size)
-            if self._quick_loss(best) < (even_guess if ledger.initial_loss is None else ledger.initial_loss):
+        best = replace(self._state.model, weights=weights)
+        if self._state.ledger.kept:
+            if self._quick_loss(best) < self._loss_to_beat:
                 files.discard_kept()
             else:
                 log.warning(
                     "The model is no better than it began. Try a lower --learning-rate, or more text."
                 )
         return mean_loss(best.config, weights, self._validation, self._recipe.context)
+
+    @property
+    def _loss_to_beat(self) -> float:
+        """That of the model from --init, or else of an even guess."""
+        initial_loss = self._state.ledger.initial_loss
+        return math.log(self._state.model.config.vocab_size) if initial_loss is None else initial_loss
 
     def _quick_loss(self, model: Model) -> float:
         context = self._recipe.context

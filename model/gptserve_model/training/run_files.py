@@ -43,6 +43,9 @@ class RunFiles:
         earlier = read_ledger(state_path(out)) or Ledger()
         ledger = state.ledger
         ledger.kept = still_intact(out.parent, earlier.kept)
+        if ledger.kept and state.position.settings.init:
+            # The model from --init may be what a diverged run left, and improving on that proves nothing.
+            ledger.initial_loss = earlier.initial_loss
         digest = file_digest(out) if out.exists() else None
         own_model = self._resuming and digest and (digest == earlier.written or _holds_weights_of(out, state))
         ledger.written = digest if own_model else None

@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gptserve_model.config import SIZE_LIMITS
 from gptserve_model.devices import DeviceName
 
 Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 
-# Each is far beyond any model that has been trained. They catch a slip of the hand before any work is done.
-MAX_LAYERS, MAX_WIDTH, MAX_CONTEXT, MAX_VOCAB_SIZE, MAX_BATCH = 1024, 1 << 16, 1 << 24, 1 << 22, 1 << 24
-MAX_STEPS, MAX_MINUTES = 10**18, 10**12
+# Each is far beyond any real run. They keep a slip of the hand from overflowing the arithmetic of a plan.
+MAX_BATCH, MAX_STEPS, MAX_MINUTES = 1 << 24, 10**18, 10**12
 MAX_LEARNING_RATE = 1e30  # An update's factor must fit in a float32.
 
 
@@ -27,15 +27,19 @@ class TrainSettings(BaseModel):
     init: str | None = Field(None, description="Fine-tune this checkpoint, Hugging Face folder or hub name.")
 
     arch: Arch | None = Field(None, description="The architecture. [default: llama]")
-    layers: int | None = Field(None, ge=1, le=MAX_LAYERS, description="Transformer blocks.")
-    heads: int | None = Field(None, ge=1, le=MAX_WIDTH, description="Attention heads in each block.")
-    width: int | None = Field(None, ge=1, le=MAX_WIDTH, description="Size of the residual stream.")
-    context: int | None = Field(None, ge=2, le=MAX_CONTEXT, description="Tokens that the model sees at once.")
+    layers: int | None = Field(None, ge=1, le=SIZE_LIMITS["layers"], description="Transformer blocks.")
+    heads: int | None = Field(
+        None, ge=1, le=SIZE_LIMITS["heads"], description="Attention heads in each block."
+    )
+    width: int | None = Field(None, ge=1, le=SIZE_LIMITS["width"], description="Size of the residual stream.")
+    context: int | None = Field(
+        None, ge=2, le=SIZE_LIMITS["context"], description="Tokens that the model sees at once."
+    )
     tokenizer: Literal["char", "bpe"] | None = Field(
         None, description="By character, or BPE. [default: char]"
     )
     vocab_size: int | None = Field(
-        None, ge=257, le=MAX_VOCAB_SIZE, description="The most tokens in a BPE. [default: 4096]"
+        None, ge=257, le=SIZE_LIMITS["vocab_size"], description="The most tokens in a BPE. [default: 4096]"
     )
 
     encoding: str | None = Field(

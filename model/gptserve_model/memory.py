@@ -1,0 +1,16 @@
+"""How much main memory this process may use."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The machine's memory or its container's share, in bytes, where the system tells."""
+    limits = []
+    with suppress(AttributeError, ValueError):  # Windows has no sysconf, and never grants what it lacks.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            limits.append(int((cgroup / file).read_text()))
+    return min(limits, default=None)
