@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from gptserve.cli import export, importer
-from gptserve.engine.watching import checkpoints_in
+from gptserve.engine.model_files import models_in
 from gptserve_model.checkpoint import load_checkpoint, save_checkpoint
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
@@ -173,7 +173,7 @@ def test_the_old_model_is_kept_until_a_run_ends_well(good, text_file, tmp_path, 
     assert holding(old[good.name], tmp_path) == ["fruit.safetensors.previous"]
     assert holding(second, tmp_path) == ["fruit.safetensors.previous-2"]
     assert f"{good}.previous " in caplog.text
-    assert checkpoints_in(tmp_path) == [good]
+    assert [model.path for model in models_in(tmp_path, {}).values()] == [good]
     run(text_file, resume=True, shape={})
     assert contents(tmp_path).keys() == RUN_FILES
 
