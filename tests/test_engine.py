@@ -130,6 +130,14 @@ def test_threads_that_the_system_refuses_name_the_option_and_leave_none_behind(m
     assert set(threading.enumerate()) <= before
 
 
+def test_far_more_threads_than_cores_are_not_started(monkeypatch, caplog):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    before = set(threading.enumerate())
+    with open_runner(MODEL, threads=1024):
+        assert len(set(threading.enumerate()) - before) == 8
+    assert "so 9 are used" in caplog.text
+
+
 def test_a_worker_thread_that_fails_fails_the_engine(monkeypatch, caplog):
     monkeypatch.setattr(crew, "compiled_replay", lambda: 1 / 0)
     with open_engine(random_model(width=512, context=CONTEXT), threads=2) as engine:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 
 import torch
 
@@ -14,12 +15,17 @@ from gptserve_model.errors import GptserveError
 from gptserve_model.model import Model
 
 log = logging.getLogger(__name__)
+SURPLUS_THREADS = 8  # beyond the cores; a few are harmless, but 1,024 on two cores made steps take seconds
 
 
 def create_runner(model: Model, settings: RunnerSettings) -> Runner:
     device = choose_device(settings.device)
     dtype = choose_dtype(model, device, settings)
     threads = choose_threads(settings)
+    if settings.threads and threads < settings.threads:
+        log.warning(
+            "--threads %d is far more than the cores here, so %d are used.", settings.threads, threads
+        )
     if device == "cpu" and settings.backend == "auto":
         from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import
 
@@ -58,7 +64,11 @@ def checked_cuda_runner(
 
 
 def choose_threads(settings: RunnerSettings) -> int:
-    return settings.threads or usable_cores(torch.get_num_threads())
+    """Threads spin as they wait for each other, so far more than there are cores would crawl."""
+    if not settings.threads:
+        return usable_cores(torch.get_num_threads())
+    cores = usable_cores(os.cpu_count() or settings.threads)
+    return min(settings.threads, cores + SURPLUS_THREADS)
 
 
 def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeName:
