@@ -1,8 +1,11 @@
 """The containers that people save, read without running anything in them."""
 
 import argparse
+import gzip
+import lzma
 import os
 import pickle
+import shutil
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +16,7 @@ import torch
 
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.reading import read_plain_pickle, read_saved
+from gptserve_model.loading import load_model
 from tests.importing.checking import assert_same_model, imported, save_reference
 from tests.importing.homemade import FromTorchLayers, Homemade
 
@@ -109,3 +113,25 @@ def test_unreadable_files_say_what_to_do(tmp_path):
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(ModelError, match="cut short"):
         read_saved(path)
+
+
+def test_a_file_of_another_kind_is_named_whatever_it_is_called(tmp_path):
+    (tmp_path / "run").mkdir()
+    torch.save(STATE, tmp_path / "run" / "ckpt.pt")
+    saved = (tmp_path / "run" / "ckpt.pt").read_bytes()
+    zipped, tarred = (
+        Path(shutil.make_archive(tmp_path / "all", kind, tmp_path / "run")).read_bytes()
+        for kind in ("zip", "tar")
+    )
+    files = {
+        "GGUF.*give the": b"GGUF\x03\0\0\0" + bytes(100),
+        "gzip.*gunzip": gzip.compress(saved),
+        "xz.*unxz": lzma.compress(saved, preset=0),
+        "zip archive.*unzip": zipped,
+        "tar archive.*tar -xf": tarred,
+        "web page": b"<!DOCTYPE html><title>ckpt.pt</title>",
+    }
+    for message, content in files.items():
+        (tmp_path / "ckpt.pt").write_bytes(content)
+        with pytest.raises(ModelError, match=message):
+            load_model(tmp_path / "ckpt.pt")

@@ -21,6 +21,25 @@ WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(module\.)+")
 NOT_THE_MODEL = {"optimizer", "optimizers", "optimiser", "optim", "opt", "scheduler", "scaler", "rng"}
 MAX_DEPTH = 12  # of nested objects, which may also refer to each other
 
+UNPACK = "unpack it with `{}`, and give the file that comes out"
+# What gets mistaken for a checkpoint, by how it begins, and what to do. `read_safetensors` names GGUF.
+OTHER_FORMATS = {
+    rb"\x1f\x8b\x08": ("compressed with gzip", UNPACK.format("gunzip` or `tar -xf")),
+    rb"BZh[1-9]1AY&SY": ("compressed with bzip2", UNPACK.format("bunzip2` or `tar -xf")),
+    rb"\xfd7zXZ\0": ("compressed with xz", UNPACK.format("unxz` or `tar -xf")),
+    rb"\x28\xb5\x2f\xfd": ("compressed with Zstandard", UNPACK.format("unzstd` or `tar -xf")),
+    rb"7z\xbc\xaf\x27\x1c": ("a 7-Zip archive", UNPACK.format("7z x")),
+    rb".{257}ustar[\0 ]": ("a tar archive", UNPACK.format("tar -xf")),
+    rb"\x89HDF\r\n": (
+        "an HDF5 file, as Keras writes, which gptserve does not read",
+        "give a file from torch.save or safetensors",
+    ),
+    rb"(?i)\s*<(!doctype html|html)": (
+        "a web page",
+        "download the file itself, and not the page that shows it",
+    ),
+}
+
 
 class Inert:
     """Stands in for a pickled class or function, and only keeps the state that it is given."""
@@ -45,6 +64,8 @@ def stand_in(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Saved:
+    """What a checkpoint holds."""
+
     tensors: dict[str, Tensor]  # in the order in which the model registered them, where the file keeps it
     extras: dict[str, Any]  # whatever else is stored, by dotted path: settings, a vocabulary
 
@@ -59,8 +80,12 @@ class Saved:
 
 def read_saved(path: Path) -> Saved:
     with path.open("rb") as file:
-        pickled = file.read(9)
-    if not pickled.startswith((b"PK\x03\x04", b"\x80")) or pickled.endswith(b"\0{"):
+        start = file.read(512)
+    is_safetensors = start[7:9] == b"\0{"  # the end of the header's length, and the start of its JSON
+    for signature, (kind, advice) in OTHER_FORMATS.items():
+        if not is_safetensors and re.match(signature, start, re.DOTALL):
+            raise ModelError(f"it is {kind}; {advice}")
+    if is_safetensors or not start.startswith((b"PK\x03\x04", b"\x80")):
         tensors, _ = read_safetensors(path)
         root: Any = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     else:
@@ -109,9 +134,11 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, A
 
 
 def _torch_load(path: Path) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    if zipped and not any(name.endswith("data.pkl") for name in _zipped_names(path)):
+        raise ModelError(f"it is a zip archive that torch.save did not write; {UNPACK.format('unzip')}")
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            zipped = zipfile.is_zipfile(path)
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
             with torch.serialization.safe_globals([(stand_in(name), name) for name in names]):
                 return torch.load(file, map_location="cpu", weights_only=True)
@@ -127,6 +154,14 @@ def _torch_load(path: Path) -> Any:
         raise ModelError(
             f"it is cut short, or is not from torch.save: {text.partition(chr(10))[0]}"
         ) from None
+
+
+def _zipped_names(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile as error:
+        raise ModelError(f"it is a damaged zip archive: {error}") from None
 
 
 def _tensors_of(value: Any, depth: int = 0) -> dict[str, Tensor]:
