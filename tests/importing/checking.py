@@ -29,3 +29,8 @@ def assert_same_model(ours, theirs):
     ids = random_ids(1, ours.config.vocab_size, ours.config.context)
     weights, wanted = {name: t.double() for name, t in ours.weights.items()}, theirs(ids).detach()
     assert (logits(ours.config, weights, ids) - wanted).abs().max() < 2e-5 * max(1, wanted.std())
+
+
+def through_source(folder, model, code, name="model.py", **settings):
+    (folder / name).write_text(code, encoding="utf-8")
+    return imported(folder, model.state_dict(), **{"source": folder / name} | settings)

@@ -94,7 +94,7 @@ def test_a_misshapen_reference_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "extra", [{"temperature": torch.ones(1)}, {f"h.{n}.gate": torch.ones(7) for n in (0, 1)}]
+    "extra", [{"temperature": torch.tensor([0.8371])}, {f"h.{n}.gate": torch.ones(7) for n in (0, 1)}]
 )
 def test_a_tensor_without_a_role_is_named(extra, tmp_path):
     with pytest.raises(ModelError, match=f"no place .* {next(iter(extra))}"):

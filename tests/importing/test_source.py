@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
-from tests.importing.checking import assert_same_model, imported
+from tests.importing.checking import assert_same_model, imported, through_source
 from tests.running import server_process
 
 BLOCK = """
@@ -68,11 +68,6 @@ def trained():
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
-
-
-def through_source(folder, model, code, name="model.py", **settings):
-    (folder / name).write_text(code, encoding="utf-8")
-    return imported(folder, model.state_dict(), **{"source": folder / name} | settings)
 
 
 def test_a_default_proves_nothing_so_the_text_decides_and_it_is_served(trained, tmp_path):

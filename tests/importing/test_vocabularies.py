@@ -6,10 +6,11 @@ import string
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from gptserve.engine.text import TextStream
 from gptserve_model.errors import ModelError, TextError
-from gptserve_model.importing.vocabularies import from_tokens, from_training_text, open_tokenizer
+from gptserve_model.importing.vocabularies import from_tokens, from_training_text, open_vocabulary
 from tests.importing.checking import assert_same_model, imported, save_reference
 from tests.importing.homemade import CONTEXT, VOCABULARY, Homemade
 
@@ -32,7 +33,7 @@ def text_of(tokenizer, ids):
 def test_vocabulary_files(content, suffix, tmp_path):
     path = tmp_path / f"vocabulary{suffix}"
     path.write_bytes(json.dumps(content).encode("utf-8-sig") if suffix == ".JSON" else pickle.dumps(content))
-    tokenizer = open_tokenizer(str(path))
+    tokenizer = open_vocabulary(str(path)).tokenizer
     assert tokenizer.encode(SAMPLE) == SAMPLE_IDS
     assert text_of(tokenizer, SAMPLE_IDS) == SAMPLE
 
@@ -72,7 +73,7 @@ def test_a_tokenizer_of_the_wrong_size_is_refused(tmp_path):
 
 def test_word_lists(tmp_path):
     (tmp_path / "words.txt").write_bytes(b"<unk>\r\n<EOS>\r\nthe\r\ncat\r\ndon't\r\n,\r\n")
-    tokenizer = open_tokenizer(str(tmp_path / "words.txt"))
+    tokenizer = open_vocabulary(str(tmp_path / "words.txt")).tokenizer
     assert tokenizer.encode("the cat, don't") == [2, 3, 5, 4]
     assert text_of(tokenizer, [2, 3, 1]) == "the cat"
     with pytest.raises(TextError, match="dog"):
@@ -96,7 +97,7 @@ def test_sentencepiece_models(kind, like_llama, tmp_path):
         hard_vocab_limit=False, character_coverage=1.0, minloglevel=2, **options if like_llama else {},
     )  # fmt: skip
     theirs = sentencepiece.SentencePieceProcessor(str(tmp_path / "sp.model"))
-    ours = open_tokenizer(str(tmp_path / "sp.model"))
+    ours = open_vocabulary(str(tmp_path / "sp.model")).tokenizer
     for text in [
         "Create portable objects",
         " the  string data ",
@@ -120,6 +121,30 @@ def test_nanogpts_checkpoint_needs_no_flags(tmp_path):
     assert ours.tokenizer.encode(SAMPLE) == SAMPLE_IDS
 
 
+def byte_level_bpe():
+    theirs = tokenizers.ByteLevelBPETokenizer()
+    theirs.train_from_iterator(
+        [json.__doc__], 300, special_tokens=["<|endoftext|>", "<|done|>"], show_progress=False
+    )
+    return theirs
+
+
+@pytest.mark.parametrize("given", ["", "tokenizer.json"])
+def test_the_end_token_and_template_beside_a_tokenizer_are_kept(given, tmp_path):
+    byte_level_bpe().save(str(tmp_path / "tokenizer.json"))
+    settings = {"eos_token": "<|done|>", "chat_template": "{{ messages[0].content }}{{ eos_token }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    defaults = open_vocabulary(str(tmp_path / given)).defaults
+    assert (defaults.eos_ids[0], defaults.chat_template) == (1, settings["chat_template"])
+
+
+@pytest.mark.parametrize("given", ["", "vocab.json"])
+def test_a_vocabulary_with_its_merges(given, tmp_path):
+    theirs = byte_level_bpe()
+    theirs.save_model(str(tmp_path))
+    assert open_vocabulary(str(tmp_path / given)).tokenizer.encode(SAMPLE) == theirs.encode(SAMPLE).ids
+
+
 @pytest.mark.network
 def test_gpt2_is_tiktokens_vocabulary():
-    assert open_tokenizer("gpt2").encode("Hello world") == [15496, 995]
+    assert open_vocabulary("gpt2").tokenizer.encode("Hello world") == [15496, 995]

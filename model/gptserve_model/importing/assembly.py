@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor
 from gptserve_model.config import Activation, ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.roles import Layer, Linear, Roles
-from gptserve_model.importing.settings import QkvOrder
-from gptserve_model.weights import Weights
+from gptserve_model.importing.settings import QkvOrder, flag
+from gptserve_model.torch_ops import TorchOps
+from gptserve_model.transformer import forward
+from gptserve_model.weights import Converted, Weights, with_derived
 
 Answers = dict[str, Any]  # by the names of `Architecture`'s fields
+Questions = dict[str, list[Any]]  # the candidates for each answer
+ROTARY_BASES = [1e4, 1e5, 1e6, 5e5, 5e4, 1e3, 1e2]
 EPSILONS = [1e-5, 1e-6, 1e-8, 1e-12, 1e-7, torch.finfo(torch.float32).eps, 1e-9, 1e-4, 1e-3]
 
 
@@ -40,7 +44,7 @@ def head_counts(roles: Roles) -> list[int]:
     return sorted(counts, key=lambda heads: abs(math.log(heads / max(4, inner / 64))))
 
 
-def questions(roles: Roles) -> dict[str, list[Any]]:
+def questions(roles: Roles) -> Questions:
     """The candidate answers to each question, with the usual one first."""
     layer, (inner, kv_width) = roles.layers[0], attention_sizes(roles)
     gated = _is_gated(layer)
@@ -54,7 +58,7 @@ def questions(roles: Roles) -> dict[str, list[Any]]:
     subsets = [
         ",".join(names) for size in range(len(square) + 1) for names in itertools.combinations(square, size)
     ]
-    found: dict[str, list[Any]] = {
+    found: Questions = {
         "heads": head_counts(roles),
         "activation": sorted(get_args(Activation), key=lambda name: name != ("silu" if gated else "gelu")),
         "attention_scale": ["head", "width", 1.0],
@@ -80,7 +84,7 @@ def questions(roles: Roles) -> dict[str, list[Any]]:
         found["final_norm"] = ["no", "yes"] if layer.norms else ["yes", "no"]
     if roles.positions is None:
         found["positions"] = ["rotary", "rotary-interleaved", "sinusoidal", "none"]
-        found["rotary_base"] = [1e4, 1e5, 1e6, 5e5, 5e4, 1e3, 1e2]
+        found["rotary_base"] = ROTARY_BASES
     return {name: list(candidates) for name, candidates in found.items()}
 
 
@@ -88,6 +92,24 @@ def relevant(answers: Answers) -> Answers:
     """Without the answers that others make idle."""
     rotary = answers.get("positions", "").startswith("rotary")
     return {name: value for name, value in answers.items() if rotary or name != "rotary_base"}
+
+
+def as_flags(answers: Answers) -> str:
+    return " ".join(f"{flag(name)} {value}" for name, value in answers.items())
+
+
+def predictor(
+    roles: Roles, answers: Answers, context: int, ops: type[TorchOps] = TorchOps
+) -> Callable[[Tensor], Tensor]:
+    """The function from [rows, tokens] ids to float32 logits that the answers give. Raises ValueError."""
+    config, stored = assemble(roles, answers, context)
+    weights = Converted(with_derived(config, stored), torch.float32)
+
+    @torch.inference_mode()
+    def predict(ids: Tensor) -> Tensor:
+        return forward(config, ops(config, weights, ids, torch.arange(ids.shape[1])))
+
+    return predict
 
 
 def assemble(roles: Roles, answers: Answers, context: int) -> tuple[ModelConfig, Weights]:

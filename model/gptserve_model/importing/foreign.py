@@ -1,40 +1,43 @@
-"""From a checkpoint that other code saved to a model. A fact is shown, matched or given: never guessed."""
+"""From a checkpoint that other code saved to a model. What is not proven on the way is named."""
 
+import itertools
 import logging
+import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError, describe
-from gptserve_model.files import read_text
-from gptserve_model.importing import vocabularies
-from gptserve_model.importing.assembly import Answers, assemble, questions, relevant
-from gptserve_model.importing.huggingface_config import ACTIVATIONS
-from gptserve_model.importing.matching import Reference, match
+from gptserve_model.importing.assembly import Answers, Questions, as_flags, assemble, questions, relevant
+from gptserve_model.importing.comparing import Reference
+from gptserve_model.importing.evidence import Evidence
+from gptserve_model.importing.matching import Match, Placement, match
 from gptserve_model.importing.names import meaning
-from gptserve_model.importing.reading import Saved, read_saved
-from gptserve_model.importing.roles import Roles, find_roles
+from gptserve_model.importing.placements import Placements
+from gptserve_model.importing.reading import read_saved
+from gptserve_model.importing.roles import Roles, no_place
 from gptserve_model.importing.settings import ImportSettings, flag
-from gptserve_model.importing.source.launch import run_source
+from gptserve_model.importing.source.launch import assignment, run_source
+from gptserve_model.importing.stored import NANOGPT_ANSWERS, is_nanogpt, stored_facts
+from gptserve_model.importing.vocabularies import choose_vocabulary
 from gptserve_model.model import Model
-from gptserve_model.tokenizer import Tokenizer
 from gptserve_model.weights import check_weights
 
 log = logging.getLogger(__name__)
 
-NANOGPT_SETTINGS = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
-NANOGPT_FACTS = {"activation": "gelu", "norm": "layernorm", "norm_placement": "pre", "norm_eps": 1e-5}
-NANOGPT_FACTS |= {
-    "attention_scale": "head",
-    "embedding_scale": 1.0,
-    "qkv_order": "qkv",
-    "qkv_layout": "stacked",
-}
-GPT2_VOCABULARIES = (50257, 50304)
-STARTS, ENDS = ("<s>", "<bos>", "<sos>", "<|endoftext|>"), ("</s>", "<eos>", "<|endoftext|>")
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual
+# What an edit to a class, or a default deep inside it, can change while the checkpoint still loads.
+EDITABLE = {"heads", "activation", "attention_scale", "embedding_scale", "norm", "norm_placement"}
+EDITABLE |= {"positions", "rotary_base"}
+
+
+class Claim(NamedTuple):
+    """What the import says of a checkpoint: if all is proven, and if something is not."""
+
+    plain: str
+    qualified: str
 
 
 def import_checkpoint(path: Path, settings: ImportSettings) -> Model:
@@ -42,71 +45,167 @@ def import_checkpoint(path: Path, settings: ImportSettings) -> Model:
         raise ModelError("give --source or --reference, not both")
     if settings.set and not settings.source:
         raise ModelError("--set is for the class in --source")
-    saved = read_saved(path)
-    roles = find_roles(saved.tensors)
-    stored = _stored_facts(saved)
-    open_questions = _narrow(questions(roles), stored, settings.architecture)
-    context = settings.context or _shown_context(roles, stored)
-    _check_shapes(roles, open_questions)
-    tokenizer = _tokenizer(path, saved, len(roles.embedding), settings)
+    return _Import(path, settings).run()
 
-    reference = None
-    if settings.source:
-        sample = settings.text or settings.chars
-        ids = tokenizer.encode(read_text(sample)[-200_000:]) if sample and tokenizer else []
-        reference, context = run_source(path, roles, settings, context, ids)
-    elif settings.reference:
-        reference = Reference.read(settings.reference, len(roles.embedding))
-    if not context and roles.positions is not None:
-        context = len(roles.positions)
-    if reference and not context:
-        context = reference.ids.shape[1]
-        log.info(
-            "Nothing else gives the context length, so it is the reference's: %d. See --context.", context
+
+class _Import:
+    """One checkpoint on its way to a model: by its class, by a reference, or by flags alone."""
+
+    def __init__(self, path: Path, settings: ImportSettings) -> None:
+        self._path, self._settings, self._saved = path, settings, read_saved(path)
+        self._stored = stored_facts(self._saved)
+        self._assumed = NANOGPT_ANSWERS if is_nanogpt(self._saved) else {}
+        self._other_placements = self._placements()
+        self._roles, self._questions = next(self._other_placements)
+        self._context = settings.context or _shown_context(self._roles, self._stored)
+        self._vocabulary = choose_vocabulary(path, self._saved, len(self._roles.embedding), settings)
+        parameters = sum(tensor.numel() for tensor in self._saved.tensors.values())
+        self._evidence = Evidence(settings, self._vocabulary.tokenizer, parameters)
+
+    def run(self) -> Model:
+        try:
+            if self._settings.source:
+                answers, context, claim = self._by_source()
+            elif self._settings.reference:
+                answers, context, claim = self._by_reference(self._settings.reference)
+            else:
+                answers, context, claim = self._by_flags()
+            config, weights = assemble(self._roles, answers, context)
+        except ValidationError as error:
+            raise ModelError(describe(error)) from None
+        self._evidence.test_vocabulary(self._roles, answers, context, self._vocabulary.is_stored)
+        log.info("It is %s --context %d", as_flags(relevant(answers)), context)
+        if unproven := self._evidence.unproven:
+            log.warning("%s %s. Unproven: %s.", self._path.name, claim.qualified, "; ".join(unproven))
+        else:
+            log.info("%s %s.", self._path.name, claim.plain)
+        return Model(self._path.stem, config, weights, self._vocabulary.tokenizer, self._vocabulary.defaults)
+
+    def _by_source(self) -> tuple[Answers, int, Claim]:
+        settings, evidence = self._settings, self._evidence
+        self._check_length(self._context)
+        references, outcome = run_source(self._path, self._roles, settings, self._context, evidence.sample)
+        assert outcome.context
+        context, longest = outcome.context, references[-1]
+        found = self._match(references, outcome.length_limit)
+        evidence.unproven += outcome.unproven
+
+        given = {meaning(name) or name for name, _ in map(assignment, settings.set)}
+        if outcome.context_is_constant:
+            evidence.test_context(self._roles, found.answers, context, "your constant", ask=True)
+        elif not self._context and "context" not in given:
+            evidence.test_context(self._roles, found.answers, context, "its table of sinusoids", ask=False)
+        vouched = given | settings.architecture.keys() | self._stored_and_used(found.answers)
+        untested = EDITABLE - set(outcome.tested)
+        unconfirmed = evidence.test_answers(self._roles, found.answers, context, untested, vouched)
+        if outcome.heads_are_constant and "heads" in unconfirmed:
+            evidence.unproven.append(f"heads = {found.answers['heads']} (your constant)")
+
+        extent = self._extent(longest.length, context)
+        if len(longest.positions) < longest.length:
+            extent += f", at {len(longest.positions)} positions, since it gives one at a time"
+        return found.answers, context, _compared("your own class", "your class as built here", extent, found)
+
+    def _by_reference(self, path: Path) -> tuple[Answers, int, Claim]:
+        reference, table = Reference.read(path, len(self._roles.embedding)), self._roles.positions
+        context = self._context or (reference.length if table is None else len(table))
+        self._check_length(max(context, reference.length))
+        found = self._match([reference])
+        if not self._context and table is None:
+            self._evidence.unproven.append(
+                f"a context of {context:,} (the reference's length; see --context)"
+            )
+        elif not self._context:
+            self._evidence.test_context(
+                self._roles, found.answers, context, "its table of sinusoids", ask=False
+            )
+        extent = self._extent(reference.length, context)
+        return found.answers, context, _compared("the reference", "the reference", extent, found)
+
+    def _by_flags(self) -> tuple[Answers, int, Claim]:
+        roles, asked = self._roles, self._questions
+        if learned := {name: value for name, value in roles.scalars.items() if not _is_round(float(value))}:
+            raise ModelError(f"{no_place(learned)}. If its code does not use them, give --source")
+        context = self._context or (None if roles.positions is None else len(roles.positions))
+        self._check_length(context)
+        stored = self._stored_and_used({name: candidates[0] for name, candidates in asked.items()})
+        vouched = stored | self._settings.architecture.keys()
+        known = vouched | self._assumed.keys()
+        answers = _known_answers(roles, asked, known, context)
+        assert context
+        assemble(roles, answers, context)  # flags that do not fit together are refused before any is tested
+        unconfirmed = self._evidence.test_answers(roles, answers, context, known, vouched)
+        if unconfirmed:
+            self._evidence.unproven.append(as_flags({name: answers[name] for name in unconfirmed}))
+        if roles.scalars:
+            self._evidence.unproven.append(f"that {', '.join(list(roles.scalars)[:4])} can be left out")
+        if not self._context:
+            self._evidence.test_context(roles, answers, context, "its table of sinusoids", ask=False)
+        self._evidence.unproven.append("that its code does nothing else, which --source would check")
+        return answers, context, Claim("was not compared with its class", "was not compared with its class")
+
+    def _placements(self) -> Iterator[Placement]:
+        """By the tensors' names; and then by their shapes, if there are logits to choose among those."""
+        placements, settings = Placements(self._saved.tensors), self._settings
+        has_logits = settings.source or settings.reference
+        failures, found_any = [], False
+        for find in (placements.by_names, placements.by_shapes) if has_logits else (placements.by_names,):
+            try:
+                candidates = find()
+            except ModelError as error:
+                failures.append(error)
+                continue
+            for roles in candidates:
+                try:
+                    asked = _narrow(questions(roles), self._assumed | self._stored, settings.architecture)
+                    _check_shapes(roles, asked)
+                except ModelError as error:
+                    failures.append(error)
+                else:
+                    found_any = True
+                    yield roles, asked
+        if not found_any:
+            raise failures[0]
+
+    def _stored_and_used(self, answers: Answers) -> set[str]:
+        return {name for name, value in self._stored.items() if answers.get(name) == value}
+
+    def _match(self, references: list[Reference], length_limit: int | None = None) -> Match:
+        placements = itertools.chain([(self._roles, self._questions)], self._other_placements)
+        found = match(placements, references, length_limit)
+        self._roles = found.roles
+        return found
+
+    def _check_length(self, tokens: int | None) -> None:
+        table = self._roles.positions
+        if table is not None and tokens and tokens > len(table):
+            raise ModelError(f"it has positions for {len(table)} tokens, and more were asked for")
+
+    def _extent(self, compared: int, context: int) -> str:
+        """How much was compared, in words. The rest of the context is unproven."""
+        if compared >= context:
+            return f"{compared:,} tokens, its whole context"
+        self._evidence.unproven.append(
+            f"positions past {compared:,} in its context of {context:,}, where a window or rotary scaling "
+            "could begin"
         )
-    if roles.positions is not None and max(context or 0, reference.ids.shape[1] if reference else 0) > len(
-        roles.positions
-    ):
-        raise ModelError(f"it has positions for {len(roles.positions)} tokens, and more were asked for")
-
-    if reference:
-        answers, difference = match(roles, open_questions, reference)
-        what = "your own class" if settings.source else "the reference"
-        log.info("%s matches %s: logits differ by at most %.1e.", path.name, what, difference)
-    else:
-        answers = _known_answers(roles, open_questions, stored.keys() | settings.architecture.keys(), context)
-    assert context
-    log.info(
-        "It is %s --context %d", " ".join(f"{flag(k)} {v}" for k, v in relevant(answers).items()), context
-    )
-    try:
-        config, weights = assemble(roles, answers, context)
-    except ValidationError as error:
-        raise ModelError(describe(error)) from None
-    return Model(path.stem, config, weights, tokenizer, _defaults(tokenizer))
+        return f"{compared:,} tokens"
 
 
-def _is_nanogpt(saved: Saved) -> bool:
-    stored = all(f"model_args.{name}" in saved.extras for name in NANOGPT_SETTINGS)
-    return stored and {"transformer.h.0.attn.c_attn.weight", "transformer.wpe.weight"} <= saved.tensors.keys()
+def _compared(plain: str, qualified: str, extent: str, found: Match) -> Claim:
+    how = f"over {extent}: logits differ by at most {found.difference:.1e}"
+    return Claim(f"matches {plain} {how}", f"agrees with {qualified} {how}")
 
 
-def _stored_facts(saved: Saved) -> dict[str, Any]:
-    """What the checkpoint's own settings say. Two settings that disagree say nothing."""
-    found: dict[str, set[Any]] = {}
-    for name, value in saved.settings().items():
-        quantity = meaning(name)
-        if quantity == "activation" and str(value).lower() in ACTIVATIONS:
-            found.setdefault(quantity, set()).add(ACTIVATIONS[value.lower()])
-        elif quantity in ("heads", "context") and type(value) is int and value > 0:
-            found.setdefault(quantity, set()).add(value)
-        elif quantity in ("norm_eps", "rotary_base") and type(value) in (int, float) and value > 0:
-            found.setdefault(quantity, set()).add(float(value))
-    facts = {quantity: values.pop() for quantity, values in found.items() if len(values) == 1}
-    return (NANOGPT_FACTS if _is_nanogpt(saved) else {}) | facts
+def _is_round(value: float) -> bool:
+    """Whether a scalar looks written and not learned: a count, a root, its inverse, or a few digits."""
+    if not math.isfinite(value) or value == round(value):
+        return True
+    roundings = [(value, float(f"{value:.1e}")), (value**2, round(value**2)), (value**-2, round(value**-2))]
+    return any(math.isclose(exact, rounded, rel_tol=1e-6) for exact, rounded in roundings if exact < 1e5)
 
 
-def _narrow(asked: dict[str, list[Any]], stored: dict[str, Any], given: Answers) -> dict[str, list[Any]]:
+def _narrow(asked: Questions, stored: Answers, given: Answers) -> Questions:
     """A flag is the only candidate. A stored value is the first."""
     for name, value in given.items():
         if name not in asked:
@@ -114,14 +213,14 @@ def _narrow(asked: dict[str, list[Any]], stored: dict[str, Any], given: Answers)
         if name == "heads" and value not in asked[name]:
             raise ModelError(f"--heads {value} does not fit the tensors, which allow {sorted(asked[name])}")
     if stored.get("heads") not in asked["heads"]:
-        stored.pop("heads", None)
+        stored = {name: value for name, value in stored.items() if name != "heads"}
     return {
         name: [given[name]] if name in given else list(dict.fromkeys([stored.get(name, values[0]), *values]))
         for name, values in asked.items()
     }
 
 
-def _check_shapes(roles: Roles, asked: dict[str, list[Any]]) -> None:
+def _check_shapes(roles: Roles, asked: Questions) -> None:
     """Refuse misshapen or broken weights before any time is spent on them."""
     usual = {name: candidates[0] for name, candidates in asked.items()}
     try:
@@ -132,16 +231,14 @@ def _check_shapes(roles: Roles, asked: dict[str, list[Any]]) -> None:
         raise ModelError(f"its layers do not all have the same shapes: {error}") from None
 
 
-def _shown_context(roles: Roles, stored: dict[str, Any]) -> int | None:
+def _shown_context(roles: Roles, stored: Answers) -> int | None:
     """A table of sinusoids is often made far longer than the context, so it shows nothing."""
     table = roles.positions
     learned = len(table) if table is not None and not set(table[0].tolist()) <= {0.0, 1.0} else None
     return min(filter(None, [stored.get("context"), roles.mask_size, learned]), default=None)
 
 
-def _known_answers(
-    roles: Roles, asked: dict[str, list[Any]], known: set[str], context: int | None
-) -> Answers:
+def _known_answers(roles: Roles, asked: Questions, known: set[str], context: int | None) -> Answers:
     answers = {name: candidates[0] for name, candidates in asked.items()}
     unknown = [name for name in relevant(answers) if len(asked[name]) > 1 and name not in known | roles.shown]
     if not context:
@@ -159,47 +256,3 @@ def _known_answers(
         "or --reference; or check these usual values against that code, and add them:\n  "
         + "\n    ".join([line, *choices])
     )
-
-
-def _tokenizer(path: Path, saved: Saved, rows: int, settings: ImportSettings) -> Tokenizer | None:
-    if settings.tokenizer and settings.chars:
-        raise ModelError("give --tokenizer or --chars, not both; a sample for settling options is --text")
-    if settings.tokenizer == "none":
-        return None
-    if settings.chars:
-        return vocabularies.from_training_text(settings.chars, rows)
-    if settings.tokenizer:
-        tokenizer = vocabularies.open_tokenizer(settings.tokenizer)
-    elif tokens := vocabularies.stored_vocabulary(saved.extras):
-        tokenizer = vocabularies.from_tokens(tokens)
-    elif _is_nanogpt(saved) and (name := _nanogpt_tokenizer(path, saved, rows)):
-        tokenizer = vocabularies.open_tokenizer(name)
-    else:
-        likely = " (its size suggests --tokenizer gpt2)" if rows in GPT2_VOCABULARIES else ""
-        raise ModelError(
-            f"it holds no vocabulary for its {rows} tokens{likely}. Give --chars TRAINING_TEXT for "
-            "sorted(set(text)), --tokenizer FILE_OR_HUB_NAME, or --tokenizer none to work with token ids"
-        )
-    size = max(tokenizer.ids) + 1
-    padded = rows % 8 == 0 and 0 < rows - size < max(128, rows // 50)
-    if size != rows and not padded:
-        raise ModelError(
-            f"the tokenizer has {size} tokens and the embedding has {rows} rows, so it is another's"
-        )
-    return tokenizer
-
-
-def _nanogpt_tokenizer(path: Path, saved: Saved, rows: int) -> str | None:
-    """Where nanoGPT keeps a dataset's vocabulary. Without one, it uses GPT-2's."""
-    dataset = Path("data", Path(str(saved.extras.get("config.dataset"))).name, "meta.pkl")
-    places = [path.resolve().parent.parent / dataset, dataset, path.with_name("meta.pkl")]
-    found = next((str(place) for place in places if place.is_file()), None)
-    return found or ("gpt2" if rows in GPT2_VOCABULARIES else None)
-
-
-def _defaults(tokenizer: Tokenizer | None) -> GenerationDefaults:
-    def ids(names: tuple[str, ...]) -> list[int]:
-        spellings = [spelling for name in names for spelling in (name, name.upper())]
-        return [id_ for name in spellings if tokenizer and (id_ := tokenizer.id_of(name)) is not None]
-
-    return GenerationDefaults(bos_id=next(iter(ids(STARTS)), None), eos_ids=tuple(ids(ENDS)))

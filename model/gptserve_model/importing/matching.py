@@ -3,62 +3,42 @@
 import itertools
 import math
 import random
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve_model.checkpoint import read_safetensors
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.assembly import Answers, assemble, relevant
+from gptserve_model.importing.assembly import Answers, Questions, as_flags, assemble, predictor, relevant
+from gptserve_model.importing.comparing import Comparison, Reference, centred, compare, logit_chunks
 from gptserve_model.importing.roles import Roles
 from gptserve_model.importing.settings import flag
 from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
-from gptserve_model.weights import Converted, with_derived
+from gptserve_model.weights import with_derived
 
-SEARCH_ROWS, SEARCH_TOKENS, CHECK_TOKENS = 4, 16, 1024
+SEARCH_ROWS, SEARCH_TOKENS = 4, 16
 SEARCH_WORK = 10**10  # parameters times trials: thousands of trials if tiny, a hundred for GPT-2
+DIAGNOSIS_TOKENS = 1024  # a model that is not causal must be searched on the whole reference
 CLOSE = 1e-3  # a relative error below which only the fine options can be wrong
 FINE = ("norm_eps",)
 SCORES_ONLY = ("attention_scale", "rotary_base")
 RESTARTS = 100
-ROUNDINGS = 8  # the tolerance, in multiples of the model's own rounding error
+OTHER_PLACEMENTS_SEARCHED = 3  # of those that beat the likeliest in a quick search
+LATE = 4  # positions that must match before a mismatch is blamed on the length and not on an option
+
+Placement = tuple[Roles, Questions]
 
 
 @dataclass(frozen=True)
-class Reference:
-    ids: Tensor  # [rows, tokens]
-    logits: Tensor  # [rows, tokens, vocabulary]
+class Match:
+    """The architecture that gives the author's logits."""
 
-    @classmethod
-    def read(cls, path: Path, vocab_size: int) -> "Reference":
-        tensors, _ = read_safetensors(path)
-        if not tensors.keys() >= {"input_ids", "logits"}:
-            raise ModelError(f"{path.name} must hold tensors named input_ids and logits")
-        ids, logits = tensors["input_ids"].long(), tensors["logits"]
-        if ids.ndim != 2 or logits.shape != (*ids.shape, vocab_size) or ids.shape[1] < 4 or not len(ids):
-            raise ModelError(
-                f"{path.name} has input_ids {list(ids.shape)} and logits {list(logits.shape)}; "
-                f"they must be [B, T] and [B, T, {vocab_size}], with T at least 4"
-            )
-        if ids.min() < 0 or ids.max() >= vocab_size or not logits.isfinite().all():
-            raise ModelError(f"{path.name} holds an id outside the vocabulary, or a logit that is not finite")
-        return cls(ids, logits)
-
-    @cached_property
-    def precision(self) -> torch.dtype:
-        """What the logits were rounded to, even if they were widened before they were saved."""
-        exact = (
-            d
-            for d in (torch.bfloat16, torch.float16)
-            if torch.equal(self.logits.to(d).double(), self.logits.double())
-        )
-        return next(exact, torch.float32)
+    roles: Roles
+    answers: Answers
+    difference: float  # the largest that is left, in any logit
 
 
 class LooksAhead(TorchOps):
@@ -78,105 +58,168 @@ class MixesRows(LooksAhead):
         return super().mix(q.transpose(0, 2), k.transpose(0, 2), v.transpose(0, 2), layer).transpose(0, 2)
 
 
-def match(roles: Roles, questions: dict[str, list[Any]], reference: Reference) -> tuple[Answers, float]:
-    """The answers, and the largest difference in logits that is left. Raises unless they are certain."""
-    search = Search(roles, questions, reference, TorchOps)
-    answers = search.run()
-    difference, tolerance = search.check(answers)
-    if difference <= tolerance:
-        if unsettled := search.unsettled(answers, tolerance):
+def match(
+    placements: Iterable[Placement], references: list[Reference], length_limit: int | None = None
+) -> Match:
+    """Search on the start of the first reference, then compare over all of each. Raises unless certain.
+
+    `length_limit` is the input length past which the author's class changes its earlier logits too.
+    """
+    search, answers = _closest(placements, references)
+    answers = search.settle_ties(answers)
+    comparison = search.check(answers)
+    if comparison.first_mismatch is None:
+        if unsettled := search.unsettled(answers, comparison.tolerance):
             flags = ", ".join(map(flag, unsettled))
             raise ModelError(
                 f"the reference does not show {flags}; give that, or use longer and more varied input"
             )
-        return answers, difference
+        return Match(search.roles, answers, comparison.difference)
 
-    for faulty in (LooksAhead, MixesRows) if reference.ids.numel() <= CHECK_TOKENS else ():
-        search = Search(roles, questions, reference, faulty)
-        if search.error(search.run(), search.ids) < CLOSE:
+    closest = (
+        f"The closest is off by {comparison.difference:.2g}, where rounding explains "
+        f"{comparison.tolerance:.2g}: {as_flags(relevant(answers))}."
+    )
+    if search.roles.scalars:
+        closest += f" It makes no use of {', '.join(list(search.roles.scalars)[:4])}."
+    position = comparison.first_mismatch
+    if length_limit and position < length_limit and search.is_close(answers):
+        position = length_limit
+    if position >= LATE:
+        raise ModelError(
+            f"gptserve finds no architecture that gives these logits over all {references[-1].length:,} "
+            f"tokens: they match for the first {position:,}, and differ from position {position:,} on. "
+            f"{closest} Look for a sliding window, rotary scaling or a branch on the length, "
+            "which gptserve does not import. An unusual epsilon or base can be given by its flag"
+        )
+    for faulty in (LooksAhead, MixesRows) if references[0].ids.numel() <= DIAGNOSIS_TOKENS else ():
+        diagnosis = Search(search.roles, search.questions, references, faulty)
+        if diagnosis.error(diagnosis.run(), diagnosis.ids) < CLOSE:
             raise ModelError(f"its logits are those of a model that {faulty.fault}; it must be trained again")
-    closest = " ".join(f"{flag(name)} {value}" for name, value in relevant(answers).items())
     raise ModelError(
-        f"gptserve finds no architecture that gives these logits. The closest is off by {difference:.2g}, "
-        f"where rounding explains {tolerance:.2g}: {closest}. The logits must come from these weights, "
-        "in eval mode and without TF32 or autocast. "
+        f"gptserve finds no architecture that gives these logits: they differ from position {position} on. "
+        f"{closest} The model has a feature that gptserve does not import, or the logits are not from these "
+        "weights in eval mode and without TF32 or autocast. "
         "An unusual scale, epsilon or base can be given by its flag"
     )
+
+
+def _closest(placements: Iterable[Placement], references: list[Reference]) -> tuple["Search", Answers]:
+    """The placement of the tensors that comes closest. The first is searched unless another matches."""
+    others = (Search(roles, questions, references, TorchOps) for roles, questions in placements)
+    searches = [likeliest := next(others)]
+    if likeliest.first_token_error() > CLOSE:
+        searches = sorted([likeliest, *others], key=Search.first_token_error)
+    found = []
+    for search in [*searches[: min(searches.index(likeliest), OTHER_PLACEMENTS_SEARCHED)], likeliest]:
+        found.append((search, search.run()))
+        if search.is_close(found[-1][1]):
+            break
+    return min(found, key=lambda pair: pair[0].error(pair[1], pair[0].ids))
 
 
 class Search:
     """Changes one answer at a time while that helps, then two at a time, and then starts afresh."""
 
     def __init__(
-        self, roles: Roles, questions: dict[str, list[Any]], reference: Reference, ops: type[TorchOps]
-    ):
-        self._roles, self._questions, self._reference, self._ops = roles, questions, reference, ops
-        self._causal = ops is TorchOps
-        self.ids = reference.ids[:SEARCH_ROWS, :SEARCH_TOKENS] if self._causal else reference.ids
+        self, roles: Roles, questions: Questions, references: list[Reference], ops: type[TorchOps]
+    ) -> None:
+        self.roles, self.questions, self._references, self._ops = roles, questions, references, ops
+        self._causal, self._probe = ops is TorchOps, references[0]
+        self.ids = self._probe.ids[:SEARCH_ROWS, :SEARCH_TOKENS] if self._causal else self._probe.ids
+        self._usual = {name: candidates[0] for name, candidates in questions.items()}
         self._errors: dict[tuple[Any, ...], float] = {}
-        self._checks: dict[tuple[Any, ...], tuple[float, float]] = {}
+        self._checks: dict[tuple[Any, ...], Comparison] = {}
         layer = roles.layers[0]
-        size = sum(part.weight.numel() for part in [*layer.qkv, *layer.mlp_in, layer.mlp_out]) * len(
-            roles.layers
-        )
-        self._trials = min(3000, SEARCH_WORK // size) // (1 if self._causal else 8)
-        self._close = max(CLOSE, 4 * torch.finfo(reference.precision).eps)
+        size = sum(part.weight.numel() for part in [*layer.qkv, *layer.mlp_in, layer.mlp_out])
+        self._trials = min(3000, SEARCH_WORK // (size * len(roles.layers))) // (1 if self._causal else 8)
+        self._close = max(CLOSE, 4 * torch.finfo(self._probe.precision).eps)
 
     def run(self) -> Answers:
-        answers = {name: candidates[0] for name, candidates in self._questions.items()}
+        answers = self._usual
         if self._causal:  # a first token attends only to itself, so it shows all but the attention scores
             answers = self._explore(answers, [n for n in answers if n not in SCORES_ONLY], self.ids[:, :1])
-        answers = self._explore(answers, list(answers), self.ids)
-        if self._causal and self.error(answers, self.ids) < CLOSE:
-            difference, tolerance = self.check(answers)
-            if difference > tolerance:  # a wrong epsilon may show only on longer input
-                rivals = (answers | {"norm_eps": eps} for eps in self._questions["norm_eps"])
-                return min(rivals, key=lambda rival: self.check(rival)[0])
-        return answers
+        return self._explore(answers, list(answers), self.ids)
+
+    def first_token_error(self) -> float:
+        """What one quick descent reaches, which is enough to rank placements of the tensors."""
+        names, ids = [name for name in self._usual if name not in (*SCORES_ONLY, *FINE)], self.ids[:, :1]
+        return self.error(self._descend(self._usual, names, ids, last_trial=0), ids)
+
+    def is_close(self, answers: Answers) -> bool:
+        return self.error(answers, self.ids) < self._close
 
     def error(self, answers: Answers, ids: Tensor) -> float:
         """The RMS difference from the reference on a corner of its input, relative to its logits."""
         key = (ids.shape, *relevant(answers).items())
         if key not in self._errors:
+            wanted = centred(self._probe.logits[: ids.shape[0], : ids.shape[1]])
             try:
-                difference, wanted = self._difference(answers, ids, torch.float32)
+                difference = self._logits(answers, ids) - wanted
                 self._errors[key] = float((difference.norm() / wanted.norm()).nan_to_num(math.inf))
             except ValueError:  # such as rotation with an odd head size
                 self._errors[key] = math.inf
         return self._errors[key]
 
-    def check(self, answers: Answers) -> tuple[float, float]:
-        """The largest difference on whole rows, and how much of one the model's own rounding explains."""
+    def check(self, answers: Answers) -> Comparison:
+        """Over the whole of every reference: the first comparison that fails, or else the worst."""
         key = tuple(answers.items())
         if key not in self._checks:
-            self._checks[key] = self._check(answers)
+            if self.error(answers, self.ids) == math.inf:
+                raise ModelError("the options that were given do not fit these tensors")
+            comparisons = []
+            for reference in self._references:
+                comparisons.append(compare(*assemble(self.roles, answers, reference.length), reference))
+                if comparisons[-1].first_mismatch is not None:
+                    break
+            self._checks[key] = max(comparisons, key=lambda c: (c.first_mismatch is not None, c.difference))
         return self._checks[key]
 
-    def _check(self, answers: Answers) -> tuple[float, float]:
-        ids = self._reference.ids[:, :CHECK_TOKENS]
-        ids = ids[: CHECK_TOKENS // ids.shape[1]]
-        if self.error(answers, self.ids) == math.inf:
-            raise ModelError("the options that were given do not fit these tensors")
-        exact, wanted = self._difference(answers, ids, torch.float64)
-        rounded, _ = self._difference(answers, ids, self._reference.precision)
-        rounding = float((rounded - exact).abs().max().nan_to_num(0.0))
-        return float(exact.abs().max()), min(ROUNDINGS * rounding, float(wanted.std()) / 2)
+    def settle_ties(self, answers: Answers) -> Answers:
+        """Among the answers that the short search cannot tell apart, those that are best at full length."""
+        if not self.is_close(answers):
+            return answers
+        while self.check(answers).first_mismatch is not None:
+            best = min([answers, *(rival for _, rival in self._ties(answers))], key=self._full_error)
+            if best == answers:
+                break
+            answers = best
+        return answers
 
     def unsettled(self, answers: Answers, tolerance: float) -> list[str]:
         """The questions with another answer that fits the reference as well, yet differs on other input."""
-        best, names = self.error(answers, self.ids), []
-        other = torch.randint(
-            len(self._roles.embedding), self.ids.shape, generator=torch.Generator().manual_seed(0)
-        )
-        ours = self._logits(answers, other, torch.float32)
-        for name in relevant(answers):
-            for rival in (
-                answers | {name: value} for value in self._questions[name] if value != answers[name]
-            ):
-                fits = self.error(rival, self.ids) <= 2 * best + 1e-7
-                if fits and (self._logits(rival, other, torch.float32) - ours).abs().max() > 4 * tolerance:
-                    names.append(name)
+        generator = torch.Generator().manual_seed(0)
+        other = torch.randint(len(self.roles.embedding), self.ids.shape, generator=generator)
+        ours = self._logits(answers, other)
+        names = [
+            name
+            for name, rival in self._ties(answers)
+            if (self._logits(rival, other) - ours).abs().max() > 4 * tolerance
+            and self.check(rival).first_mismatch is None
+        ]
         return list(dict.fromkeys(names))
+
+    def _ties(self, answers: Answers) -> Iterator[tuple[str, Answers]]:
+        """Each change of one answer that does about as well in the short search."""
+        limit = 2 * self.error(answers, self.ids) + 1e-7
+        for name in relevant(answers):
+            for value in self.questions[name]:
+                if value != answers[name] and self.error(answers | {name: value}, self.ids) <= limit:
+                    yield name, answers | {name: value}
+
+    @torch.inference_mode()
+    def _full_error(self, answers: Answers) -> float:
+        """The sum of squared differences from the longest reference."""
+        reference = self._references[-1]
+        key = ("full", *relevant(answers).items())
+        if key not in self._errors:
+            config, weights = assemble(self.roles, answers, reference.length)
+            chunks = logit_chunks(config, with_derived(config, weights), torch.float32, reference)
+            self._errors[key] = sum(
+                float((ours - centred(reference.logits[rows, span])).square().sum().nan_to_num(math.inf))
+                for rows, span, ours in chunks
+            )
+        return self._errors[key]
 
     def _explore(self, answers: Answers, names: list[str], ids: Tensor) -> Answers:
         """Descend from `answers`, and then from random ones until something is close."""
@@ -185,7 +228,7 @@ class Search:
         for _ in range(RESTARTS):
             if self.error(best, ids) < self._close or len(self._errors) > last_trial:
                 break
-            start = best | {name: rng.choice(self._questions[name]) for name in names if name not in FINE}
+            start = best | {name: rng.choice(self.questions[name]) for name in names if name not in FINE}
             best = min(best, self._descend(start, names, ids, 0), key=lambda found: self.error(found, ids))
         return best
 
@@ -203,25 +246,12 @@ class Search:
 
     def _best(self, answers: Answers, names: tuple[str, ...], ids: Tensor) -> Answers:
         """The best answers to `names`. A gain that rounding could explain does not count."""
-        values = itertools.product(*(self._questions[name] for name in names))
+        values = itertools.product(*(self.questions[name] for name in names))
         best = min(
             (answers | dict(zip(names, v, strict=True)) for v in values), key=lambda a: self.error(a, ids)
         )
         before = self.error(answers, ids)
         return best if self.error(best, ids) < before * (0.999 if before > CLOSE / 100 else 0.7) else answers
 
-    def _difference(self, answers: Answers, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Ours minus theirs, and theirs. Rows are centred, since some classes return log-probabilities."""
-        wanted = _centred(self._reference.logits[: ids.shape[0], : ids.shape[1]])
-        return self._logits(answers, ids, dtype) - wanted, wanted
-
-    @torch.inference_mode()
-    def _logits(self, answers: Answers, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        config, weights = assemble(self._roles, answers, context=ids.shape[1])
-        converted = Converted(with_derived(config, weights), dtype)
-        return _centred(forward(config, self._ops(config, converted, ids, torch.arange(ids.shape[1]))))
-
-
-def _centred(logits: Tensor) -> Tensor:
-    logits = logits.double()
-    return logits - logits.mean(-1, keepdim=True)
+    def _logits(self, answers: Answers, ids: Tensor) -> Tensor:
+        return centred(predictor(self.roles, answers, ids.shape[1], self._ops)(ids))

@@ -19,6 +19,18 @@ MEANINGS = {
     "dropout": r".*(drop|dropout)(rate|p|prob|ratio)?",
     "device": r"device",
 }
+# Kept apart from the meanings, because some authors call their context a window.
+WINDOW = re.compile(r".*(window|local|lookback|span|band).*|(swa|win)(_?(size|len))?", re.IGNORECASE)
+
+# The words that get run together in tensors' names. A single letter counts only at either end.
+PARTS = (
+    "attention|attn|att|self|multi|causal|heads?|qkv|kv|query|queries|keys?|values?|projection|proj|linear|lin|"
+    "layer|dense|output|out|input|in|to|feed|forward|ffn|ff|mlp|fc|up|down|gate|norm|rms|ln|pre|post|final|"
+    "tokens?|tok|word|positional|position|pos|embeddings?|embed|embd|emb|encoding|table|lm|weights?|bias|"
+    "[qkvo]proj"
+)
+RUN_TOGETHER = re.compile(rf"([qkvocw]??)((?:{PARTS})+)([qkvo]?)")
+FIRST_PART = re.compile(rf"(?:{PARTS})(?=(?:{PARTS})*$)")
 
 
 def meaning(name: str) -> str | None:
@@ -45,6 +57,12 @@ def words(name: str) -> list[str]:
     """`blocks.0.selfAttn.wq` is blocks, 0, self, attn, w, q."""
     found = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
     return [part for word in found for part in re.sub(r"^([wb])([qkv]+|o)$", r"\1 \2", word).split()]
+
+
+def split_word(word: str) -> list[str]:
+    """`selfattnq` is self, attn, q. A word that is not wholly made of known ones stays whole."""
+    match = None if re.fullmatch(PARTS, word) else RUN_TOGETHER.fullmatch(word)
+    return list(filter(None, [match[1], *FIRST_PART.findall(match[2]), match[3]])) if match else [word]
 
 
 def natural_order(name: str) -> list[str]:

@@ -8,14 +8,7 @@ import torch
 from torch import Tensor
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.modules import (
-    BIAS_WORDS,
-    LAYER_PATTERNS,
-    Module,
-    set_buffers_aside,
-    split_layers,
-)
-from gptserve_model.importing.names import words
+from gptserve_model.importing.modules import Module
 
 ATTENTION = (
     "attention",
@@ -52,6 +45,8 @@ class Linear:
 
 @dataclass
 class Layer:
+    """The tensors of one transformer block."""
+
     qkv: list[Linear]  # one if fused, or one for each letter or head, to be joined by rows
     attention_out: Linear | None
     mlp_in: list[Linear]  # two if the gate is stored apart
@@ -62,6 +57,8 @@ class Layer:
 
 @dataclass
 class Roles:
+    """A checkpoint's tensors, each in its place in a transformer."""
+
     width: int
     embedding: Tensor = field(init=False)
     layers: list[Layer] = field(default_factory=list)
@@ -74,23 +71,22 @@ class Roles:
     fused_by_head: bool = False  # each head has a QKV matrix of its own
     shown: set[str] = field(default_factory=set)  # the facts of `Architecture` that names settle
     used_as_x_at_w: bool = False  # whether the matrices that show their orientation are [inputs, outputs]
+    scalars: dict[str, Tensor] = field(default_factory=dict)  # those with no place, which are left out
 
 
-def find_roles(tensors: dict[str, Tensor]) -> Roles:
-    learned, mask_size = set_buffers_aside(tensors)
-    matrices = [t for name, t in learned.items() if t.ndim >= 2 and BIAS_WORDS.isdisjoint(words(name)[-2:])]
-    sizes = Counter(size for matrix in matrices for size in set(matrix.shape))  # the width is in them all
-    if not sizes:
-        raise ModelError("it holds no matrices")
-    failures = []
-    for pattern in LAYER_PATTERNS:
-        try:
-            roles = Roles(max(sizes, key=lambda size: (sizes[size], size)), mask_size=mask_size)
-            _Finder(roles).find(*split_layers(learned, pattern))
-            return roles
-        except ModelError as error:
-            failures.append(error)
-    raise failures[0]
+def find_roles(layers: list[list[Module]], outside: list[Module], width: int, mask_size: int | None) -> Roles:
+    """Raises unless every module but the scalars has a place."""
+    roles = Roles(width, mask_size=mask_size)
+    _Finder(roles).find(layers, outside)
+    return roles
+
+
+def no_place(tensors: dict[str, Tensor]) -> str:
+    names = [f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()]
+    more = f", and {len(names) - 12} more" if len(names) > 12 else ""
+    return (
+        f"these tensors have no place in a transformer that gptserve can run: {', '.join(names[:12])}{more}"
+    )
 
 
 class _Finder:
@@ -106,13 +102,10 @@ class _Finder:
             outside = [module for module in outside if module not in layers[0]]
         self._roles.layers = [self._layer(modules) for modules in layers]
         self._outside(outside)
-        if self._unplaced:
-            names = [f"{module.name} {list(module.weight.shape)}" for module in self._unplaced]
-            more = f", and {len(names) - 12} more" if len(names) > 12 else ""
-            raise ModelError(
-                f"these tensors have no place in a transformer that gptserve can run: "
-                f"{', '.join(names[:12])}{more}"
-            )
+        unplaced = {module.name: module.weight for module in self._unplaced}
+        if any(tensor.numel() != 1 for tensor in unplaced.values()):
+            raise ModelError(no_place(unplaced))
+        self._roles.scalars = unplaced
 
     def _outside(self, modules: list[Module]) -> None:
         roles = self._roles
@@ -184,7 +177,9 @@ class _Finder:
         if len(norms) < 2 or lateness(norms[0]) != lateness(norms[1]):
             self._roles.shown.add("norm_order")
         by_letter = {
-            _letters(m): m for m in modules if m.weight.ndim == 1 and m.bias is None and not m.says("bias")
+            _letters(m): m
+            for m in modules
+            if m.weight.ndim == 1 and len(m.weight) > 1 and m.bias is None and not m.says("bias")
         }
         head_norms = [by_letter[letter] for letter in "qk"] if by_letter.keys() >= {"q", "k"} else []
         return Layer(

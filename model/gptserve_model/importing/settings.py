@@ -56,6 +56,8 @@ class Architecture(BaseModel):
 
 
 class ImportSettings(Architecture):
+    """Those facts, and where to find evidence for them."""
+
     source: str | None = Field(
         None, description="FILE[:Class], the .py file or notebook with the model's class."
     )
@@ -63,9 +65,16 @@ class ImportSettings(Architecture):
     reference: Path | None = Field(
         None, description="A safetensors file of input_ids and the model's logits."
     )
-    tokenizer: str | None = Field(None, description="A vocabulary or tokenizer file, a hub name, or none.")
+    tokenizer: str | None = Field(
+        None, description="A vocabulary or tokenizer file or folder, a hub name, or none."
+    )
     chars: Path | None = Field(None, description="The training text, if the vocabulary is sorted(set(text)).")
-    text: Path | None = Field(None, description="A sample of the training text, to settle options by loss.")
+    text: Path | None = Field(
+        None, description="A sample of the training text, to test the options and the vocabulary by loss."
+    )
+    trust_vocabulary: bool = Field(
+        False, description="Keep the vocabulary even if the loss on your text says that it is wrong."
+    )
     context: int | None = Field(None, ge=1, description="Tokens that the model was trained to see at once.")
 
     @field_validator("source", "tokenizer", mode="before")

@@ -2,18 +2,22 @@
 
 import json
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
 from gptserve_model.files import read_json, read_text
-from gptserve_model.importing.huggingface import download_file
+from gptserve_model.importing.huggingface import read_tokenizer
 from gptserve_model.importing.names import words
-from gptserve_model.importing.reading import flatten, read_plain_pickle
+from gptserve_model.importing.reading import Saved, flatten, read_plain_pickle
 from gptserve_model.importing.sentencepiece import convert_sentencepiece
+from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.importing.stored import is_nanogpt, nanogpt_vocabulary
 from gptserve_model.tokenizer import Tokenizer
 
 VOCABULARY_WORDS = {
@@ -30,15 +34,119 @@ VOCABULARY_WORDS = {
 }
 SPECIAL = re.compile(r"<\|?/?\w+\|?>|\[[A-Z]+\]")
 FILE_SUFFIXES = (".json", ".pkl", ".pickle", ".model", ".txt")
+MERGED_FILES = ("vocab.json", "merges.txt")
+# A file that has its companion beside it is only part of a tokenizer, so its folder is read.
+COMPANIONS = {
+    "tokenizer.json": "tokenizer_config.json",
+    "vocab.json": "merges.txt",
+    "merges.txt": "vocab.json",
+}
+FOLDER_FILES = ("tokenizer_config.json", "config.json")  # either makes it a Hugging Face folder
+GPT2_VOCABULARIES = (50257, 50304)
+STARTS, ENDS = ("<s>", "<bos>", "<sos>", "<|endoftext|>"), ("</s>", "<eos>", "<|endoftext|>")
 
 
-def open_tokenizer(name: str) -> Tokenizer:
-    """From a file, a folder with a tokenizer.json, or a hub name."""
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer, with how its texts begin and end."""
+
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    is_stored: bool = False  # in the checkpoint, so the training run itself vouches for it
+
+
+def choose_vocabulary(path: Path, saved: Saved, rows: int, settings: ImportSettings) -> Vocabulary:
+    """The one that the settings name, or else the checkpoint's own. It must fit the embedding's `rows`."""
+    if settings.tokenizer and settings.chars:
+        raise ModelError("give --tokenizer or --chars, not both; a sample for settling options is --text")
+    if settings.tokenizer == "none":
+        return Vocabulary(None, GenerationDefaults())
+    if settings.chars:
+        return _with_usual_ends(from_training_text(settings.chars, rows))
+    if settings.tokenizer:
+        vocabulary = open_vocabulary(settings.tokenizer)
+    elif tokens := stored_vocabulary(saved.extras):
+        vocabulary = replace(_with_usual_ends(from_tokens(tokens)), is_stored=True)
+    elif is_nanogpt(saved) and (file := nanogpt_vocabulary(path, saved)):
+        vocabulary = open_vocabulary(str(file))
+    elif is_nanogpt(saved) and rows in GPT2_VOCABULARIES:
+        vocabulary = open_vocabulary("gpt2")
+    else:
+        likely = " (its size suggests --tokenizer gpt2)" if rows in GPT2_VOCABULARIES else ""
+        raise ModelError(
+            f"it holds no vocabulary for its {rows} tokens{likely}. Give --chars TRAINING_TEXT for "
+            "sorted(set(text)), --tokenizer FILE_OR_HUB_NAME, or --tokenizer none to work with token ids"
+        )
+    assert vocabulary.tokenizer
+    size = max(vocabulary.tokenizer.ids) + 1
+    padded = rows % 8 == 0 and 0 < rows - size < max(128, rows // 50)
+    if size != rows and not padded:
+        raise ModelError(
+            f"the tokenizer has {size} tokens and the embedding has {rows} rows, so it is another's"
+        )
+    return vocabulary
+
+
+def open_vocabulary(name: str) -> Vocabulary:
+    """From a file; or, with its special tokens and chat template, from a folder or a hub name."""
     path = Path(name).expanduser()
-    if not path.exists() and path.suffix.lower() not in FILE_SUFFIXES:
-        path = download_file("openai-community/gpt2" if name == "gpt2" else name, "tokenizer.json")
-    elif path.is_dir():
-        path /= "tokenizer.json"
+    if path.name in COMPANIONS and path.is_file() and path.with_name(COMPANIONS[path.name]).is_file():
+        path = path.parent
+    if path.is_dir():
+        if not any((path / file).is_file() for file in FOLDER_FILES):
+            return _with_usual_ends(_read_bare_folder(path))
+        name = str(path)
+    elif path.exists() or path.suffix.lower() in FILE_SUFFIXES:
+        return _with_usual_ends(_read_file(path))
+    elif name == "gpt2":
+        name = "openai-community/gpt2"
+    tokenizer, defaults = read_tokenizer(name)
+    usual = _with_usual_ends(tokenizer).defaults
+    ends = {
+        "bos_id": usual.bos_id if defaults.bos_id is None else defaults.bos_id,
+        "eos_ids": tuple(dict.fromkeys([*defaults.eos_ids, *usual.eos_ids])),
+        "on_context_full": usual.on_context_full,  # the folder's is for the model that it came with
+    }
+    return Vocabulary(tokenizer, defaults.model_copy(update=ends))
+
+
+def _read_bare_folder(folder: Path) -> Tokenizer:
+    """As the tokenizers library saves one, with no settings that would tell transformers its class."""
+    if (folder / "tokenizer.json").is_file():
+        return _read_file(folder / "tokenizer.json")
+    if not all((folder / file).is_file() for file in MERGED_FILES):
+        raise ModelError(f"{folder} holds no tokenizer.json, and no vocab.json with a merges.txt")
+    vocabulary, lines = read_json(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
+    if (
+        not isinstance(vocabulary, dict) or "Ġ" not in vocabulary
+    ):  # which is how a byte-level one spells space
+        raise ModelError(
+            "vocab.json is not of a byte-level BPE, so its rules are unknown; give a tokenizer.json"
+        )
+    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    try:
+        inner = tokenizers.ByteLevelBPETokenizer(vocabulary, merges)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"vocab.json and merges.txt do not fit together: {error}") from None
+    merged = set(map("".join, merges))
+    inner.add_special_tokens(
+        [token for token in vocabulary if SPECIAL.fullmatch(token) and token not in merged]
+    )
+    return Tokenizer(inner.to_str())
+
+
+def _with_usual_ends(tokenizer: Tokenizer) -> Vocabulary:
+    def ids(names: tuple[str, ...]) -> list[int]:
+        spellings = [spelling for name in names for spelling in (name, name.upper())]
+        return [id_ for name in spellings if (id_ := tokenizer.id_of(name)) is not None]
+
+    defaults = GenerationDefaults(bos_id=next(iter(ids(STARTS)), None), eos_ids=tuple(ids(ENDS)))
+    return Vocabulary(tokenizer, defaults)
+
+
+def _read_file(path: Path) -> Tokenizer:
+    if not path.stat().st_size:
+        raise ModelError(f"{path.name} is empty")
     suffix = path.suffix.lower()
     if suffix == ".model":
         return Tokenizer(convert_sentencepiece(path))
@@ -61,6 +169,8 @@ def open_tokenizer(name: str) -> Tokenizer:
 def from_training_text(path: Path, rows: int) -> Tokenizer:
     """`sorted(set(text))`, for the text as `open(path, encoding="utf-8").read()` gives it."""
     characters = set(read_text(path))
+    if not characters:
+        raise ModelError(f"{path.name} is empty; --chars needs the text that the model was trained on")
     # That call keeps a BOM as a character. Whether the author's did, the embedding's size shows.
     if len(characters) + 1 == rows and path.read_bytes().startswith(b"\xef\xbb\xbf"):
         characters.add("\ufeff")
@@ -104,7 +214,8 @@ def from_tokens(tokens: dict[int, str]) -> Tokenizer:
         inner.decoder = decoders.Fuse()
     elif any(token.startswith(("Ġ", "▁", "##")) or token.endswith("</w>") for token in ordinary):
         raise ModelError(
-            "this vocabulary is of word pieces, which also need their rules; give a tokenizer.json"
+            "this vocabulary is of word pieces, which also need their rules; give a tokenizer.json, "
+            "or put its merges.txt beside a vocab.json"
         )
     else:
         inner = tokenizers.Tokenizer(models.WordLevel(vocabulary))

@@ -30,8 +30,11 @@ UNKNOWN_CONTEXT = 64  # for building a class whose context is still to be found 
 
 @dataclass
 class Built:
+    """The author's model with the checkpoint loaded, and where its arguments came from."""
+
     model: nn.Module
     constants: dict[str, Any]  # the user's, as written
+    constants_used: dict[str, Any]  # those that the model may read, and that nothing better overrides
     defaults: dict[str, Any]  # the constructor's arguments that nothing gave a value
     statements: list[ast.stmt]
 
@@ -49,6 +52,7 @@ class Builder:
         self._stored = self.saved.settings()
         self._constants: dict[str, Any] = {}
         self._defaults: dict[str, Any] = {}
+        self._passed: dict[str, Any] = {}  # the arguments that got their values from constants
         self._statements: list[ast.stmt] = []
 
     def build(self) -> Built:
@@ -70,8 +74,10 @@ class Builder:
             problems = []
             for kind in sorted(classes, key=lambda kind: bool(WHOLE_MODEL.search(kind.__name__)))[::-1]:
                 try:
-                    self._defaults = {}
-                    return Built(self._fit(kind, scope), code.constants, self._defaults, code.statements)
+                    self._defaults, self._passed = {}, {}
+                    model = self._fit(kind, scope)
+                    used = self._constants_used(model)
+                    return Built(model, code.constants, used, self._defaults, code.statements)
                 except Exception as error:  # the user's code can raise anything
                     cause = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
                     problems.append(f"{kind.__name__}: {cause}")
@@ -79,6 +85,17 @@ class Builder:
         problem = problems[0] if problems else f"it defines no {wanted}"
         skipped = f" (these lines failed: {'; '.join(code.failures[:3])})" if code.failures else ""
         raise ModelError(f"cannot build the model from {job.source.name}. {problem}{skipped}")
+
+    def _constants_used(self, model: nn.Module) -> dict[str, Any]:
+        """Those that were passed to the constructor, and those that the model's code mentions."""
+        classes = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+        reached = filtering.names_reached(self._statements, classes)
+        return self._passed | {
+            name: value
+            for name, value in self._constants.items()
+            if name in reached and self._correction(name) is MISSING
+            if find(self._passed, name, meaning(name)) is MISSING
+        }
 
     def _fit(self, kind: type[nn.Module], scope: dict[str, Any]) -> nn.Module:
         """If the defaults do not fit the tensors, a switch such as `bias` may have been the other way."""
@@ -152,6 +169,8 @@ class Builder:
         value = self._correction(name, quantity)
         if value is MISSING and name.lower() not in AMBIGUOUS:
             value = find(self._constants, name, quantity)
+            if value is not MISSING:
+                self._passed[name] = value
         if value is MISSING and (default is MISSING or quantity == "dropout"):
             value = self._filler(name)
         if value is MISSING and default is MISSING and "bias" in name.lower():
@@ -212,7 +231,8 @@ class Builder:
         biases = [name for name, t in tensors.items() if t.ndim == 1 and name.endswith("bias")]
         if extra := [name for name in biases if name.removeprefix(prefix) not in own]:
             raise ModelError(f"it has no place for {extra[0]}")
-        return model.eval()
+        # Not float64: code such as nn.RMSNorm takes its epsilon from the dtype, and would be another model.
+        return model.float().eval()
 
 
 class _Settings:
@@ -228,6 +248,9 @@ class _Settings:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._builder.value(name, default)

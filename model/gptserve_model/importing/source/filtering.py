@@ -106,6 +106,25 @@ def _strings(roots: list[ast.AST]) -> list[str]:
     return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
+def names_reached(statements: list[ast.stmt], roots: set[str]) -> set[str]:
+    """The names, attributes and keys that the definitions called `roots` mention, directly or not."""
+    reached, pending = set(roots), roots
+    while pending:
+        definitions = [s for s in statements if not pending.isdisjoint(_names_defined(s))]
+        nodes = [node for definition in definitions for node in ast.walk(definition)]
+        mentioned = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        pending = (mentioned | names_used(definitions) | set(_strings(list(definitions)))) - reached
+        reached |= pending
+    return reached
+
+
+def _names_defined(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return [statement.name]
+    is_function = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Lambda)
+    return [ast.unparse(target) for target in getattr(statement, "targets", ()) if is_function]
+
+
 def names_used(statements: list[ast.stmt]) -> set[str]:
     nodes: list[Any] = [node for statement in statements for node in ast.walk(statement)]
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}

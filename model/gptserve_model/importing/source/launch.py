@@ -9,22 +9,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
+
 import gptserve_model
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.assembly import attention_sizes, head_counts
-from gptserve_model.importing.matching import Reference
+from gptserve_model.importing.comparing import Reference
+from gptserve_model.importing.losses import Sample
 from gptserve_model.importing.roles import Roles
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
 
 log = logging.getLogger(__name__)
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 1800  # a model of a billion parameters takes minutes over a long context
 
 
 def run_source(
-    checkpoint: Path, roles: Roles, settings: ImportSettings, context: int | None, text_ids: list[int]
-) -> tuple[Reference, int | None]:
-    """The class's logits on random input, and the context length as far as it is now known."""
+    checkpoint: Path, roles: Roles, settings: ImportSettings, context: int | None, sample: Sample | None
+) -> tuple[list[Reference], Outcome]:
+    """The class's logits on random input, short and then long, and what else running it showed."""
     file, colon, class_name = (settings.source or "").rpartition(":")
     if not (colon and class_name.isidentifier()):  # no class, though perhaps a drive letter
         file, class_name = settings.source or "", ""
@@ -37,14 +40,14 @@ def run_source(
         source=source,
         class_name=class_name or None,
         roots=[source.parent, Path.cwd(), source.parent.parent],
-        given=dict(map(_assignment, settings.set)),
+        given=dict(map(assignment, settings.set)),
         known=sizes
         | ({"context": context} if context else {})
         | ({"heads": counts[0]} if len(counts) == 1 else {}),
         head_counts=counts,
         attention_sizes=attention_sizes(roles),
         longest_context=None if roles.positions is None else len(roles.positions),
-        text_ids=text_ids,
+        sample=sample,
     )
     search_path = [
         str(Path(gptserve_model.__file__).parents[1]),
@@ -69,11 +72,19 @@ def run_source(
             raise ModelError(outcome.error)
         for note in outcome.notes:
             log.info("%s", note)
-        reference = Reference.read(folder / REFERENCE_FILE, len(roles.embedding))
-        return Reference(reference.ids.clone(), reference.logits.clone()), outcome.context
+        files = [folder / REFERENCE_FILE.format(index) for index in range(outcome.references)]
+        return [_read_reference(file) for file in files], outcome
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def _read_reference(path: Path) -> Reference:
+    """Copied out of the mapped file, which is about to be deleted."""
+    reference = Reference(**{name: tensor.clone() for name, tensor in load_file(path).items()})
+    if not reference.logits.isfinite().all():
+        raise ModelError(f"on {reference.length:,} tokens, its class gives a logit that is not finite")
+    return reference
+
+
+def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (equals and name.isidentifier()):
         raise ModelError(f"--set {text}: write it as name=value")

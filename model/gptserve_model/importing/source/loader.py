@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gptserve_model.importing.names import meaning
+from gptserve_model.importing.names import WINDOW, meaning
 from gptserve_model.importing.source import filtering
 
 MISSING: Any = object()
@@ -140,7 +140,7 @@ class UserCode(MetaPathFinder, Loader):
         for name in [statement.name] if isinstance(statement, ast.ClassDef) else stored:
             (self._placeholders.discard if theirs else self._placeholders.add)(name)
             value = scope.get(name)
-            if isinstance(value, PLAIN) or name.lower() == "device":
+            if _is_setting(name, value):
                 scope[name] = self._note("", name, value, theirs)
             elif isinstance(value, dict):
                 value.update(
@@ -171,13 +171,19 @@ class UserCode(MetaPathFinder, Loader):
             self.constants.pop(name, None)
 
     def _note(self, owner: str, name: str, value: Any, written: bool) -> Any:
-        if not isinstance(value, PLAIN) and name.lower() != "device":
+        if not _is_setting(name, value):
             return value
         corrected, mentions = self._correction(name), self._written[name]
         if written and not (mentions and owner not in mentions and value == corrected):  # a copy of ours
             mentions[owner] = value
             self._agree(name, list(mentions.values()))
         return value if corrected is MISSING else corrected
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """None is mostly a value that is filled in later, but for a window it means that there is none."""
+    no_window = value is None and WINDOW.fullmatch(name) is not None
+    return isinstance(value, PLAIN) or no_window or name.lower() == "device"
 
 
 def _names_read(statement: ast.stmt) -> set[str]:

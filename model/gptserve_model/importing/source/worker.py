@@ -1,6 +1,7 @@
 """The process that runs the author's class: reads a job in its working folder, and writes the outcome."""
 
-import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +10,27 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gptserve_model.errors import GptserveError, ModelError
+from gptserve_model.importing.comparing import LONGEST_COMPARISON, Reference
+from gptserve_model.importing.losses import Predict, Scorer, Verdict
 from gptserve_model.importing.names import meaning
 from gptserve_model.importing.reading import read_saved
-from gptserve_model.importing.source import filtering
-from gptserve_model.importing.source.building import (
-    ACTIVATIONS,
-    UNKNOWN_CONTEXT,
-    Builder,
-    Built,
-    find,
-    spelling,
-)
+from gptserve_model.importing.source.building import UNKNOWN_CONTEXT, Builder, Built, find
+from gptserve_model.importing.source.doubts import Doubt, find_doubts
 from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
-from gptserve_model.importing.source.loader import MISSING
 from gptserve_model.importing.source.running import (
     Convention,
     convention_of,
     differs,
     fault_of,
+    gives_all_positions,
+    length_limit,
     logits_of,
-    window_losses,
+    long_reference,
 )
 
 PROBE_TOKENS = 64
-LOSS_WORK = 5 * 10**10  # parameters times tokens, for each candidate
-MARGIN, STANDARD_ERRORS = 0.002, 5  # a clear win, in nats and in the noise between windows
+NEIGHBOUR = 1.5  # the usual rotary bases are at least twice apart, so this finds one that lies between
+MOST_CORRECTIONS = 8
 
 
 class Investigation:
@@ -43,7 +40,7 @@ class Investigation:
         self._job, self._saved = job, read_saved(job.checkpoint)
         self._vocab_size = job.known["vocab_size"]
         self._convention = Convention(self._vocab_size)
-        self._notes: list[str] = []
+        self._outcome = Outcome()
         self._settled: dict[str, Any] = {}
 
     def run(self) -> Outcome:
@@ -52,123 +49,152 @@ class Investigation:
         self._settled = builder.trial
         if unused := [name for name in job.given if name.lower() not in map(str.lower, builder.used)]:
             raise ModelError(f"--set {unused[0]}: {job.source.name} has no such argument or constant")
-        context = self._context(built)
-        length = min(PROBE_TOKENS, context or UNKNOWN_CONTEXT)
-        ids = torch.randint(self._vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
-        self._convention = convention_of(built.model, ids, self._vocab_size)
-        if fault := fault_of(built.model, ids, self._convention):
+        self._outcome.context = self._context(built)
+        context = self._outcome.context or UNKNOWN_CONTEXT
+        shape = (2, min(context, LONGEST_COMPARISON))
+        ids = torch.randint(self._vocab_size, shape, generator=torch.Generator().manual_seed(0))
+        probe = ids[:, :PROBE_TOKENS].contiguous()
+        self._convention = convention_of(built.model, probe, self._vocab_size)
+        if fault := fault_of(built.model, probe, self._convention):
             raise ModelError(f"{type(built.model).__name__} {fault}")
 
-        unknown = [] if context else ["--context N"]
-        for name, candidates, trusted in self._doubts(built):
-            rivals = self._rivals(built.model, name, candidates, ids)
-            if not rivals:
-                continue
-            left = rivals if isinstance(candidates[0], float) else self._contenders(name, rivals, length)
-            if len(left) == 1:
-                self._settled[name] = left[0]
-                built = self._build()
-            elif trusted in left:
-                self._notes.append(
-                    f"Your constants say that {name} is {trusted}, and nothing contradicts them."
-                )
-            elif name == "heads":
-                unknown.append(f"--heads N (one of {sorted(left)})")
-            else:
-                unknown.append(f"--set {name}={spelling(built.defaults[name])!r}")
-        if unknown:
-            how = (
-                "no value clearly wins on your text"
-                if job.text_ids
-                else "there is no --text to try values on"
-            )
-            raise ModelError(
-                f"the checkpoint does not store these, a constructor's default proves nothing, and {how}. "
-                f"Give the values that you trained with:\n  {' '.join(unknown)}"
-            )
-        save_file({"input_ids": ids, "logits": self._precise_logits(built.model, ids)}, REFERENCE_FILE)
-        return Outcome(context=context, notes=self._notes)
+        work = sum(parameter.numel() for parameter in built.model.parameters())
+        if not gives_all_positions(built.model, probe, self._convention):  # so it runs once for each token
+            context, work = min(context, PROBE_TOKENS), work * PROBE_TOKENS // 2
+        doubts = find_doubts(job, built, self._saved.settings(), context)
+        self._outcome.heads_are_constant = any(doubt.name == "heads" and doubt.origin for doubt in doubts)
+        doubts = [replace(doubt, candidates=self._distinct(doubt, ids)) for doubt in doubts]
+        doubts = [doubt for doubt in doubts if doubt.candidates]
+        scorer = Scorer(job.sample, self._vocab_size, work, context) if job.sample else None
+        self._conclude(doubts, self._judge_all(doubts, scorer))
+        self._save_references(self._build({}) if doubts else built.model, probe, ids[:1])
+        return self._outcome
 
     def _context(self, built: Built) -> int | None:
         job = self._job
         for source in (job.known, job.given, built.constants):
             if type(value := find(source, "context", "context")) is int:
+                self._outcome.context_is_constant = source is built.constants
                 return min(value, job.longest_context or value)
         return job.longest_context
 
-    def _doubts(self, built: Built) -> list[tuple[str, list[Any], Any]]:
-        """Each doubtful argument, its candidates, and the user's own constant for it if there is one."""
-        job, doubts = self._job, []
-        if all(find(s, "heads", "heads") is MISSING for s in (job.known, job.given, self._saved.settings())):
-            # Constants that disagree with the tensors were written for another run.
-            sizes = {quantity: find(built.constants, quantity, quantity) for quantity in ("width", "layers")}
-            current = all(size in (MISSING, job.known[quantity]) for quantity, size in sizes.items())
-            doubts.append(
-                ("heads", job.head_counts, find(built.constants, "heads", "heads") if current else MISSING)
-            )
-        for name, default in built.defaults.items():
-            candidates: list[Any] = []
-            if isinstance(default, bool):
-                candidates = [default, not default]
-            elif isinstance(default, float) or (meaning(name) == "rotary_base" and default):
-                candidates = [float(default), default * 100.0]
-            elif meaning(name) == "activation" and (isinstance(default, str) or callable(default)):
-                candidates = list(dict.fromkeys([spelling(default), *ACTIVATIONS]))
-            elif isinstance(default, str):
-                candidates = filtering.choices(built.statements, name, default)
-                if len(candidates) == 1:  # the code may still have an `else`
-                    candidates.append("other")
-            if candidates:
-                doubts.append((name, candidates, MISSING))
-        return doubts
-
-    def _rivals(self, model: nn.Module, name: str, candidates: list[Any], ids: Tensor) -> list[Any]:
-        """The candidates that load and can generate; none if they all give the same logits."""
-        ids = ids[:, :16].contiguous()
-        usual, usable, matters = logits_of(model, ids, self._convention), [], False
-        for value in candidates:
+    def _distinct(self, doubt: Doubt, ids: Tensor) -> list[Any]:
+        """The candidates that load, can generate and differ in their logits; none if the value is idle."""
+        ids, short = ids[:1, : doubt.tokens].contiguous(), ids[:, :16].contiguous()
+        distinct: dict[Any, Tensor] = {}
+        for value in doubt.candidates:
             try:
-                rival = self._build({name: value}).model
-                if not (isinstance(value, bool | str) and fault_of(rival, ids, self._convention)):
-                    matters |= differs(usual, logits_of(rival, ids, self._convention))
-                    usable.append(value)
+                model = self._build({doubt.name: value})
+                if fault_of(model, short, self._convention):  # a model that looks ahead would win any loss
+                    continue
+                logits = logits_of(model, ids, self._convention)[..., :256].clone()
             except Exception:  # the class itself rules this value out
                 continue
-        return usable if matters else []
+            if logits.isfinite().all() and all(differs(other, logits) for other in distinct.values()):
+                distinct[value] = logits
+        return [] if list(distinct) == doubt.candidates[:1] else list(distinct)
 
-    def _contenders(self, name: str, candidates: list[Any], length: int) -> list[Any]:
-        """The candidates that the loss on the user's text does not clearly rule out."""
-        text = torch.tensor(self._job.text_ids, dtype=torch.int64)
-        size = sum(tensor.numel() for tensor in self._saved.tensors.values())
-        most = min(max(16, LOSS_WORK // size // length), 2048, len(text) // (length + 1))
-        for count in (max(8, most // 16), most) if most >= 8 else ():  # a little text rules out most
-            starts = torch.linspace(0, len(text) - length - 1, count).long()
-            windows = text[starts[:, None] + torch.arange(length + 1)]
-            losses = {
-                v: window_losses(self._build({name: v}).model, windows, self._convention) for v in candidates
-            }
-            ranked = sorted(losses, key=lambda value: float(losses[value].mean()))
-            best = losses[ranked[0]]
-            if not best.mean() < math.log(self._vocab_size):
-                break  # it has learned nothing about this text
-            noise = {value: float((losses[value] - best).std()) / count**0.5 for value in ranked}
-            candidates = [
-                v for v in ranked if (losses[v] - best).mean() <= max(MARGIN, STANDARD_ERRORS * noise[v])
+    def _judge_all(self, doubts: list[Doubt], scorer: Scorer | None) -> dict[str, Verdict]:
+        """One wrong value distorts the test of another, so each correction has the rest tested again."""
+        self._settled |= {doubt.name: doubt.candidates[0] for doubt in doubts if doubt.name == "heads"}
+        verdicts = {doubt.name: Verdict(doubt.candidates, {}) for doubt in doubts}
+        if not scorer:
+            return verdicts
+        corrected = None
+        for _ in range(MOST_CORRECTIONS):
+            verdicts |= {doubt.name: self._judge(doubt, scorer) for doubt in doubts if doubt is not corrected}
+            wrong = [
+                doubt
+                for doubt in doubts
+                if doubt.exhaustive and not verdicts[doubt.name].is_contested
+                if self._value(doubt) not in verdicts[doubt.name].contenders
             ]
-            if len(candidates) == 1:
-                table = ", ".join(f"{value}: {losses[value].mean():.3f}" for value in ranked[:4])
-                self._notes.append(f"The loss on your text shows that {name} is {ranked[0]} ({table}).")
+            if not wrong:
                 break
-        return candidates
+            corrected = min(wrong, key=lambda doubt: min(verdicts[doubt.name].losses.values()))
+            self._settled[corrected.name] = verdicts[corrected.name].contenders[0]
+        return verdicts
 
-    def _build(self, trial: dict[str, Any] | None = None) -> Built:
-        return Builder(self._job, self._saved, self._settled | (trial or {})).build()
+    def _judge(self, doubt: Doubt, scorer: Scorer) -> Verdict:
+        quantity, build = meaning(doubt.name), partial(self._predictor, doubt.name)
+        candidates = list(dict.fromkeys([self._value(doubt), *doubt.candidates]))
+        verdict = scorer.judge(quantity, candidates, build, doubt.tokens)
+        if quantity == "rotary_base" and len(verdict.contenders) == 1:
+            winner = verdict.contenders[0]
+            nearby = scorer.judge(quantity, [winner, winner * NEIGHBOUR, winner / NEIGHBOUR], build)
+            if winner not in nearby.contenders:  # the base is an unusual one, which loss cannot pin down
+                return Verdict(nearby.contenders, nearby.losses, is_contested=True)
+        return verdict
 
-    def _precise_logits(self, model: nn.Module, ids: Tensor) -> Tensor:
-        try:
-            return logits_of(model.double(), ids, self._convention).contiguous()
-        except RuntimeError:  # it makes float32 tensors of its own
-            return logits_of(model.float(), ids, self._convention).contiguous()
+    def _conclude(self, doubts: list[Doubt], verdicts: dict[str, Verdict]) -> None:
+        """Notes what is shown and what stays unproven, and asks at once for all that is unknown."""
+        outcome, sample = self._outcome, self._job.sample
+        wanted, refuted = [] if outcome.context else ["--context N"], []
+        for doubt in doubts:
+            name, written, verdict = doubt.name, doubt.candidates[0], verdicts[doubt.name]
+            outcome.tested.append(meaning(name) or name)
+            value = self._value(doubt)
+            if doubt.exhaustive and verdict.contenders == [value]:
+                if sample and verdict.losses:
+                    stale = doubt.origin and value != written
+                    outcome.notes.append(
+                        f"The loss on {sample.name} shows that {name} is {value}"
+                        f"{f', and not {written} as {doubt.origin} says' if stale else ''} ({verdict.table})."
+                    )
+            elif doubt.origin and written in verdict.contenders:
+                self._settled |= {name: written} if value != written else {}
+                outcome.unproven.append(f"{name} = {written!r} ({doubt.origin})")
+            else:
+                is_refuted = written not in verdict.contenders and (doubt.origin or name != "heads")
+                refuted += [f"{name} = {written!r} ({verdict.table})"] if is_refuted else []
+                if name == "heads":
+                    wanted.append(f"--heads N (one of {sorted(verdict.contenders)})")
+                else:
+                    wanted.append(f"--set {name}={'VALUE' if is_refuted else repr(written)}")
+        if wanted:
+            why = self._why_unknown(refuted, verdicts)
+            raise ModelError(f"{why}. Give the values that you trained with:\n  {' '.join(wanted)}")
+
+    def _why_unknown(self, refuted: list[str], verdicts: dict[str, Verdict]) -> str:
+        sample = self._job.sample
+        if sample and refuted:
+            why = f"the loss on {sample.name} rules out {' and '.join(refuted)}, but shows no clear winner"
+            if any(verdict.is_contested for verdict in verdicts.values()):
+                why += f"; or else it was trained on fewer than {self._outcome.context} tokens (--context)"
+            return why + " (a mistake elsewhere in the class can look the same)"
+        why = "there is no --text to try values on"
+        if sample and sample.own:
+            why = "no value clearly wins on your text"
+            if verdicts and not any(verdict.losses for verdict in verdicts.values()):
+                why += ", which the model does not predict with this vocabulary"
+        return f"the checkpoint does not store these, a constructor's default proves nothing, and {why}"
+
+    def _save_references(self, model: nn.Module, probe: Tensor, whole: Tensor) -> None:
+        """Two short rows to search on, and one that fills the context."""
+        logits = logits_of(model, probe, self._convention)
+        references = [Reference(probe, logits, torch.arange(probe.shape[1]), torch.arange(self._vocab_size))]
+        if whole.shape[1] > probe.shape[1]:
+            try:
+                references.append(long_reference(model, whole, self._convention))
+            except Exception as error:  # the user's code can raise anything
+                raise ModelError(
+                    f"{type(model).__name__} cannot run the {whole.shape[1]:,} tokens of its context "
+                    f"({type(error).__name__}: {error}); give the length that you trained with as --context"
+                ) from None
+            self._outcome.length_limit = length_limit(model, references[-1], self._convention)
+        for index, reference in enumerate(references):
+            tensors = {name: tensor.contiguous() for name, tensor in vars(reference).items()}
+            save_file(tensors, REFERENCE_FILE.format(index))
+        self._outcome.references = len(references)
+
+    def _value(self, doubt: Doubt) -> Any:
+        return self._settled.get(doubt.name, doubt.candidates[0])
+
+    def _predictor(self, name: str, value: Any) -> Predict:
+        return partial(logits_of, self._build({name: value}), convention=self._convention)
+
+    def _build(self, trial: dict[str, Any]) -> nn.Module:
+        return Builder(self._job, self._saved, self._settled | trial).build().model
 
 
 def main() -> None:
