@@ -102,6 +102,13 @@ def test_a_forked_child_loads_its_own_model_and_is_refused_its_parents():
     assert result.returncode == 0, result.stderr.decode()
 
 
+def test_a_mistake_can_be_sent_back_from_a_worker_process(model):
+    with pytest.raises(InvalidRequestError) as mistake:
+        model.generate("A", top_q=1)
+    copy = pickle.loads(pickle.dumps(mistake.value))
+    assert (type(copy), str(copy), copy.param) == (InvalidRequestError, "top_q: unknown field", "top_q")
+
+
 def test_sending_a_model_to_another_process_says_what_to_do(model):
     with pytest.raises(TypeError, match=r"call gptserve\.load\(\) there"):
         pickle.dumps(model)

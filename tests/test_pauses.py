@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from gptserve.api import intake
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.turns import Turns
-from tests.clients import MODEL, connect
-from tests.running import open_runner, server_process
+from tests.clients import MODEL, connect, post_raw
+from tests.running import open_runner, server_process, serving, wait_until
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 
@@ -76,6 +77,16 @@ def test_an_engine_is_not_made_to_sit_out_a_pause_that_fell_in_its_step():
     waiter.start()
     waiter.join(30)
     assert not waiter.is_alive()
+
+
+def test_a_body_that_comes_during_a_pause_is_not_late(monkeypatch):
+    monkeypatch.setattr(intake, "CLIENT_SECONDS", 2.0)
+    with serving(MODEL) as client, post_raw(client, {"prompt": "a", "max_tokens": 1}, cut=1) as slow:
+        tasks = client.server.server_state.tasks
+        wait_until(lambda: tasks)
+        (task,) = tasks
+        task.get_loop().call_soon_threadsafe(lambda: (slow.sendall(b"}"), time.sleep(2.5)))
+        assert b" 200 " in slow.recv(100)
 
 
 def patched_server(code):

@@ -1,6 +1,5 @@
 """From the bytes of an HTTP request to a checked engine request."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gptserve.api.cache_scope import cache_scope
+from gptserve.api.timeouts import client_timeout
 from gptserve.api.workrooms import BULK_BYTES, SMALL_BYTES, Workrooms, size_of
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
@@ -51,7 +51,7 @@ async def read_body(http: HttpRequest, kind: type[Body]) -> Body:
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPException(413, too_large)
     try:
-        async with asyncio.timeout(CLIENT_SECONDS):
+        async with client_timeout(CLIENT_SECONDS):
             async for part in http.stream():
                 body += part
                 if len(body) > MAX_BODY_BYTES:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from gptserve.api.errors import explain, to_json
 from gptserve.api.intake import CLIENT_SECONDS
+from gptserve.api.timeouts import client_timeout
 from gptserve.engine.engine import Engine
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
@@ -99,7 +100,7 @@ class Reply(Response):
             more = True
             while more and not self._client_left:
                 text, more = await self._next_events()
-                async with asyncio.timeout(CLIENT_SECONDS):
+                async with client_timeout(CLIENT_SECONDS):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
         except TimeoutError:
             self._client_left = True  # it has stopped reading; the server closes an unfinished response

@@ -12,7 +12,11 @@ Fields = TypeVar("Fields", bound=BaseModel)
 class InvalidRequestError(GptserveError):
     def __init__(self, param: str | None, problem: str) -> None:
         super().__init__(f"{param}: {problem}" if param else problem)
-        self.param = param
+        self.param, self.problem = param, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A multiprocessing pool hangs for good on an error from a worker that it cannot rebuild."""
+        return type(self), (self.param, self.problem)
 
 
 class ContextLengthError(InvalidRequestError):
