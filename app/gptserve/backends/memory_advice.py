@@ -1,15 +1,15 @@
 """Turns running out of memory at start-up into a message that names the option to change."""
 
 import errno
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ByteSize
 
 from gptserve.backends.settings import RunnerSettings
 from gptserve_model.errors import GptserveError
+from gptserve_model.memory import memory_limit
 
 FOR_WEIGHTS = "the weights; choose a smaller --dtype, or another --device"
 FOR_POOL = "the KV cache; lower --kv-memory"
@@ -37,21 +37,10 @@ def check_pool_fits(pool_bytes: int, cgroup: Path = Path("/sys/fs/cgroup")) -> N
     The system grants pages only as they are touched, so it would kill the server later, under load.
     The default size passes anywhere, since a small machine's few requests use little of it.
     """
-    memory = _memory_limit(cgroup)
+    memory = memory_limit(cgroup)
     if memory and pool_bytes > max(memory, RunnerSettings().kv_memory):
         wanted, held = (ByteSize(size).human_readable() for size in (pool_bytes, memory))
         raise GptserveError(
             f"the KV cache would grow to {wanted}, and there is {held} of memory in all; "
             "lower --kv-memory or --max-batch"
         )
-
-
-def _memory_limit(cgroup: Path) -> int | None:
-    """The machine's memory or its container's share, in bytes, where the system tells."""
-    limits = []
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf, and never grants what it lacks.
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
-        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
-            limits.append(int((cgroup / file).read_text()))
-    return min(limits, default=None)

@@ -10,12 +10,9 @@ from gptserve_model.checkpoint import checkpoint_metadata, model_from, text_meta
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.huggingface_folder import ModelFolder
-from gptserve_model.importing.huggingface_hub import download_file
 from gptserve_model.model import Model
 from gptserve_model.model_cache import Contents, ModelCache
 from gptserve_model.tokenizer import Tokenizer
-
-__all__ = ["download_file", "load_folder", "read_tokenizer"]
 
 log = logging.getLogger(__name__)
 

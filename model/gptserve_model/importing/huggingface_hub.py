@@ -49,12 +49,6 @@ def download_first(name: str, files: list[str], revision: str | None = None) -> 
     return None
 
 
-def download_file(name: str, file: str) -> Path:
-    if not (path := download_first(name, [file])):
-        raise ModelError(f"{name} on the Hugging Face hub has no {file}")
-    return path
-
-
 def list_files(name: str) -> list[str]:
     from huggingface_hub import HfApi
 
