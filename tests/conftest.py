@@ -13,8 +13,8 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 def always_guess(monkeypatch):
     """Speculation as far as there is room, whatever the model's size and whatever the clock says."""
     from gptserve.backends.cpu import runner
-    from gptserve.engine.speculation.estimates import StepCost
-    from gptserve.engine.speculation.speculator import Speculator
+    from gptserve.engine.lookahead.speculation import Speculator
+    from gptserve.engine.lookahead.speculation_policy import StepCost
 
     monkeypatch.setattr(runner, "DRAFT_PARAMETERS", 0)
     monkeypatch.setattr(runner, "RUN_WORK", 0)

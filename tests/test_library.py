@@ -12,7 +12,7 @@ import pytest
 import gptserve
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.errors import GptserveError
-from tests.running import wait_until
+from tests.support.running import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import server_process
+from tests.support.running import server_process
 
 pytestmark = pytest.mark.network
 ROOT = Path(__file__).parents[1]

@@ -31,7 +31,7 @@ def test_replicas_agree_stream_cancel_survive_a_kill_and_scale():
             "GPTSERVE_API_KEY": "open-sesame",
         }
         result = subprocess.run(
-            [*ISOLATED, sys.executable, "-m", "tests.ray_cluster", home],
+            [*ISOLATED, sys.executable, "-m", "tests.support.ray_cluster", home],
             cwd=Path(__file__).parents[1],
             env=environment,
             capture_output=True,

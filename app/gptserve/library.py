@@ -14,7 +14,7 @@ from gptserve.engine.errors import validate
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
-from gptserve.engine.startup import start_engine
+from gptserve.hosting.startup import start_engine
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
 from gptserve.api.app import create_app
-from gptserve.api.logs import logging_to_stderr
+from gptserve.api.observability.logs import logging_to_stderr
 from gptserve.api.settings import ServerSettings, variables
-from gptserve.engine.startup import open_catalog
+from gptserve.hosting.startup import open_catalog
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
 

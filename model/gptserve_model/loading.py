@@ -3,12 +3,12 @@
 from os import PathLike, fspath
 from pathlib import Path
 
-from gptserve_model.checkpoint import is_checkpoint, load_checkpoint
 from gptserve_model.errors import GptserveError, ModelError
+from gptserve_model.formats.checkpoint import is_checkpoint, load_checkpoint
+from gptserve_model.formats.huggingface.folder import is_model_folder
+from gptserve_model.formats.huggingface.hub import HUB_NAME
+from gptserve_model.formats.huggingface.loading import load_folder
 from gptserve_model.importing.foreign import import_checkpoint
-from gptserve_model.importing.huggingface import load_folder
-from gptserve_model.importing.huggingface_folder import is_model_folder
-from gptserve_model.importing.huggingface_hub import HUB_NAME
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.model import Model
 

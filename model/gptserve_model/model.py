@@ -7,7 +7,7 @@ import torch
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError
-from gptserve_model.tokenizer import Tokenizer
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights, check_weights, with_derived
 
 

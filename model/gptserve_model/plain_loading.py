@@ -4,8 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-from gptserve_model.checkpoint import is_checkpoint
 from gptserve_model.errors import ModelError
+from gptserve_model.formats.checkpoint import is_checkpoint
 from gptserve_model.loading import load_model
 from gptserve_model.model import Model
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gptserve_model.checkpoint import save_checkpoint
 from gptserve_model.errors import ModelError
+from gptserve_model.formats.checkpoint import save_checkpoint
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
 from tests.importing.checking import assert_same_model, imported, random_ids, save_reference

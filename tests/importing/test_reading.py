@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.reading import read_plain_pickle, read_saved
+from gptserve_model.formats.torch_files import read_plain_pickle, read_saved
 from gptserve_model.loading import load_model
 from tests.importing.checking import assert_same_model, imported, save_reference
 from tests.importing.homemade import FromTorchLayers, Homemade

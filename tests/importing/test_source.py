@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
 from tests.importing.checking import assert_same_model, imported, through_source
-from tests.running import server_process
+from tests.support.running import server_process
 
 BLOCK = """
 import math

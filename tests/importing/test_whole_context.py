@@ -5,8 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.comparing import CHUNK_LOGITS, compare
 from gptserve_model.importing.source.running import MOST_LOGITS, Convention, long_reference
+from gptserve_model.importing.verifying.comparing import CHUNK_LOGITS, compare
 from tests.importing.checking import assert_same_model, imported, random_ids, save_reference, through_source
 from tests.importing.trained import build, source
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gptserve_model import cache
+from gptserve_model.storage import cache
 from tests.training.fruit import TEXT
 
 

@@ -16,12 +16,13 @@ import pytest
 import torch
 
 from gptserve_model.errors import TextError
-from gptserve_model.files import read_text
-from gptserve_model.tokenizer import END_OF_TEXT
-from gptserve_model.training import data, texts, token_cache, tokenizing
-from gptserve_model.training.data import Corpus
+from gptserve_model.storage.files import read_text
+from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
+from gptserve_model.training.data import corpus as data
+from gptserve_model.training.data import texts, token_cache, tokenizing
+from gptserve_model.training.data.corpus import Corpus
+from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.settings import TrainSettings
-from gptserve_model.training.sources import find_sources
 from tests.training.fruit import TEXT
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and permissions")

@@ -13,14 +13,14 @@ from torch.nn import functional as F
 import gptserve
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
-from gptserve_model.tokenizer import Tokenizer
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
 from gptserve_model.training import loop
 from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.optimizer import _orthogonalise
 from gptserve_model.training.recipe import ARCHITECTURES
-from gptserve_model.training.state import State
-from tests.models import random_model
+from gptserve_model.training.saving.state import State
+from tests.support.models import random_model
 from tests.training.fruit import TEXT, WORDS, run
 
 

@@ -11,9 +11,9 @@ import torch
 from pydantic import ValidationError
 from torch.nn.utils import clip_grad
 
-from gptserve_model import files
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
+from gptserve_model.storage import files
 from tests.training.fruit import run
 
 

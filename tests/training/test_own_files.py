@@ -10,16 +10,16 @@ import sys
 import pytest
 
 from gptserve.cli import export, importer
-from gptserve.engine.model_files import models_in
-from gptserve_model.checkpoint import load_checkpoint, save_checkpoint
+from gptserve.hosting.model_files import models_in
 from gptserve_model.errors import GptserveError
+from gptserve_model.formats.checkpoint import load_checkpoint, save_checkpoint
 from gptserve_model.importing.settings import ImportSettings
-from gptserve_model.outputs import lock_output
-from gptserve_model.training import run_files
+from gptserve_model.storage.outputs import lock_output
 from gptserve_model.training.loop import train
+from gptserve_model.training.saving import run_files
+from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
-from gptserve_model.training.state import State
-from tests.models import DATA
+from tests.support.models import DATA
 from tests.training.fruit import SMALL, TEXT, run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links and flock")

@@ -13,9 +13,9 @@ import torch
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
 from gptserve_model.training import stepping
-from gptserve_model.training.state import State
-from tests.models import DATA
-from tests.running import GPTSERVE, wait_until
+from gptserve_model.training.saving.state import State
+from tests.support.models import DATA
+from tests.support.running import GPTSERVE, wait_until
 from tests.training.fruit import SMALL, TEXT, as_flags, run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")

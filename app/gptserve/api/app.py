@@ -12,17 +12,20 @@ from fastapi.responses import FileResponse
 from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 
-from gptserve.api import attention, generate, metrics, openai_chat, openai_completions, tokens
-from gptserve.api.access import PROBES, AccessLog
-from gptserve.api.connection import RefuseWhenCrowded
-from gptserve.api.doorbell import Doorbell
 from gptserve.api.errors import ERROR_RESPONSES, STATUSES, Backoff, error_response
-from gptserve.api.guard import Guard
-from gptserve.api.intake import Holding, use_engine
+from gptserve.api.intake.body import Holding, use_engine
+from gptserve.api.intake.executors import Workrooms
+from gptserve.api.middleware.access_log import PROBES, AccessLog
+from gptserve.api.middleware.guard import Guard
+from gptserve.api.observability import metrics
+from gptserve.api.routes import attention, generate, tokens
+from gptserve.api.routes import chat as openai_chat
+from gptserve.api.routes import completions as openai_completions
+from gptserve.api.server.connection import RefuseWhenCrowded
 from gptserve.api.settings import ServerSettings
-from gptserve.api.workrooms import Workrooms
-from gptserve.engine.catalog import Catalog
+from gptserve.api.streaming.loop_waker import Doorbell
 from gptserve.engine.engine import Status
+from gptserve.hosting.catalog import Catalog
 from gptserve.version import VERSION
 from gptserve_model.model import ModelInfo
 

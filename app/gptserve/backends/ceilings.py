@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gptserve.backends.runner import Runner
+from gptserve.backends.interface import Runner
 from gptserve.backends.selection import choose_threads
 from gptserve.backends.settings import RunnerSettings
 

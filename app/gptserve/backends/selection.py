@@ -6,9 +6,9 @@ import os
 
 import torch
 
-from gptserve.backends import probe
-from gptserve.backends.reference import ReferenceRunner
-from gptserve.backends.runner import Runner
+from gptserve.backends.interface import Runner
+from gptserve.backends.reference import probe
+from gptserve.backends.reference.runner import ReferenceRunner
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.devices import choose_device, usable_cores
 from gptserve_model.errors import GptserveError

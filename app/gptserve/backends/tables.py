@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.runner import ADJUSTMENT, Capacity, Chunk, Pick
+from gptserve.backends.interface import ADJUSTMENT, Capacity, Chunk, Pick
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import ModelConfig
 

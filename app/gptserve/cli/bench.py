@@ -31,7 +31,7 @@ def run(
     """Measure this machine's speed with a model, and how near that is to the machine's limits."""
     from gptserve.backends.ceilings import measure_ceilings
     from gptserve.bench import Bench
-    from gptserve.engine.startup import start_engine
+    from gptserve.hosting.startup import start_engine
 
     with closing(start_engine(model, importing, settings, max_queue=None)) as engine:
         ceilings = measure_ceilings(engine.runner, settings)

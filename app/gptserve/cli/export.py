@@ -14,10 +14,10 @@ def run(
     out: Annotated[Path, typer.Option(help="The folder to make.")],
 ) -> None:
     """Write a llama or gpt2 model as a Hugging Face folder, which transformers loads."""
-    from gptserve_model.exporting import export_folder
-    from gptserve_model.files import writing
-    from gptserve_model.outputs import lock_output
+    from gptserve_model.formats.huggingface.exporting import export_folder
     from gptserve_model.plain_loading import load_without_options
+    from gptserve_model.storage.files import writing
+    from gptserve_model.storage.outputs import lock_output
 
     with lock_output(out):
         loaded = load_without_options(model)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
 
 from gptserve.cli.terminal import harmless
-from gptserve_model.training.journal import Report
+from gptserve_model.training.saving.journal import Report
 
 LONGEST_SHOWN = timedelta(days=99_999)  # A budget that stands for "no limit" would overflow a timedelta.
 

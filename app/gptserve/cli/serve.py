@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gptserve.api.logs import logging_stray_output, logging_to_stderr
+from gptserve.api.observability.logs import logging_stray_output, logging_to_stderr
 from gptserve.api.settings import ServerSettings
 from gptserve.cli.flags import MODEL_HELP, Command, flags
 from gptserve_model.errors import GptserveError
@@ -51,6 +51,6 @@ def run(
     importing: ImportSettings,
 ) -> None:
     """Serve a model over HTTP. Every option is also a variable: --max-batch is GPTSERVE_MAX_BATCH."""
-    from gptserve.api.server import serve
+    from gptserve.api.server.process import serve
 
     serve(model, settings, importing)

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from gptserve.backends.runner import Capacity
-from gptserve.engine.constraint import Grammars
+from gptserve.backends.interface import Capacity
+from gptserve.engine.decoding.grammar.constraint import Grammars
+from gptserve.engine.decoding.sampler import end_ids
 from gptserve.engine.errors import ContextLengthError, InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT, GenerationOptions
 from gptserve.engine.request import Request
-from gptserve.engine.sampler import end_ids
 from gptserve_model.errors import TextError
 from gptserve_model.model import ModelInfo
 

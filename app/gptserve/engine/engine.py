@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
-from gptserve.backends.runner import Runner, split
-from gptserve.engine.accepting import Acceptor
+from gptserve.backends.interface import Runner, split
 from gptserve.engine.admission import Admission
+from gptserve.engine.decoding.output_processor import Acceptor
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
+from gptserve.engine.lookahead.runs import add_runs
+from gptserve.engine.lookahead.speculation import Speculator
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
-from gptserve.engine.runs import add_runs
-from gptserve.engine.scheduler import Client, Scheduler
-from gptserve.engine.speculation.speculator import Speculator
-from gptserve.engine.statistics import Statistics
-from gptserve.engine.turns import Turns
+from gptserve.engine.scheduling.scheduler import Client, Scheduler
+from gptserve.engine.snapshot import Statistics
+from gptserve.engine.time_slicer import Turns
 from gptserve_model.chat.prompts import ChatPrompts
 from gptserve_model.model import ModelInfo
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.runner import ADJUSTMENT
+from gptserve.backends.interface import ADJUSTMENT
 from gptserve.engine.options import GenerationOptions
 
 

@@ -1,14 +1,14 @@
 """One generation in progress: what to ask of the backend, and what to do with each token."""
 
-from gptserve.backends.runner import NO_TOKEN, Chunk, Draw, Pick
-from gptserve.engine.constraint import Constraint
+from gptserve.backends.interface import NO_TOKEN, Chunk, Draw, Pick
+from gptserve.engine.decoding.grammar.constraint import Constraint
+from gptserve.engine.decoding.sampler import Sampler
+from gptserve.engine.decoding.text_stream import TextStream
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.mailbox import Mailbox
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.results import Alternative, Completion, Delta, FinishReason, TokenLogprob, Usage
-from gptserve.engine.sampler import Sampler
-from gptserve.engine.scheduler import Sequence
-from gptserve.engine.text import TextStream
+from gptserve.engine.scheduling.scheduler import Sequence
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import ModelInfo
 

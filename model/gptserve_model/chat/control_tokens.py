@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from gptserve_model.errors import TextError
-from gptserve_model.tokenizer import Tokenizer
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 FIRST_STAND_IN = 0xDC00  # Stand-ins are lone surrogates, which no text that can be tokenized has.
 

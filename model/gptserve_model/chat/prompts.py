@@ -10,7 +10,7 @@ from gptserve_model.chat.control_tokens import ControlTokens
 from gptserve_model.chat.template import ChatTemplate
 from gptserve_model.errors import ChatError
 from gptserve_model.model import ModelInfo
-from gptserve_model.tokenizer import Tokenizer
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 SAMPLE_TURNS = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]

@@ -10,19 +10,26 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from gptserve_model.errors import ModelError, describe
-from gptserve_model.importing.assembly import Answers, Questions, as_flags, assemble, questions, relevant
-from gptserve_model.importing.comparing import Reference
-from gptserve_model.importing.evidence import Evidence
-from gptserve_model.importing.matching import Match, Placement, match
-from gptserve_model.importing.names import meaning
-from gptserve_model.importing.placements import Placements
-from gptserve_model.importing.reading import read_saved
-from gptserve_model.importing.roles import Roles, no_place
+from gptserve_model.formats.torch_files import read_saved
+from gptserve_model.importing.inferring.assembly import (
+    Answers,
+    Questions,
+    as_flags,
+    assemble,
+    questions,
+    relevant,
+)
+from gptserve_model.importing.inferring.names import meaning
+from gptserve_model.importing.inferring.placements import Placements
+from gptserve_model.importing.inferring.roles import Roles, no_place
+from gptserve_model.importing.inferring.stored import NANOGPT_ANSWERS, is_nanogpt, stored_facts
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.importing.source.launch import assignment, run_source
-from gptserve_model.importing.stored import NANOGPT_ANSWERS, is_nanogpt, stored_facts
-from gptserve_model.importing.vocabularies import choose_vocabulary
+from gptserve_model.importing.verifying.comparing import Reference
+from gptserve_model.importing.verifying.evidence import Evidence
+from gptserve_model.importing.verifying.matching import Match, Placement, match
 from gptserve_model.model import Model
+from gptserve_model.tokenizers.vocabularies import choose_vocabulary
 from gptserve_model.weights import check_weights
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError, TextError
 from gptserve_model.model import Model
-from gptserve_model.tokenizer import byte_count
+from gptserve_model.tokenizers.tokenizer import byte_count
 from gptserve_model.torch_ops import NO_DROPOUT, Dropout, TorchOps, logits
 from gptserve_model.transformer import forward
 from gptserve_model.weights import Weights, with_derived

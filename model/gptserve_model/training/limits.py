@@ -10,7 +10,7 @@ import torch
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
 from gptserve_model.memory import memory_limit
-from gptserve_model.training.team import Team
+from gptserve_model.training.process_group import Team
 from gptserve_model.weights import weight_shapes
 
 BYTES_PER_PARAMETER = 12  # A weight, its gradient and at least one moment, each a float32.

@@ -13,16 +13,16 @@ from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError, TextError
 from gptserve_model.model import Model
 from gptserve_model.training import starting
-from gptserve_model.training.data import Corpus
+from gptserve_model.training.data.corpus import Corpus
+from gptserve_model.training.data.sources import find_sources
+from gptserve_model.training.data.texts import is_pipe
 from gptserve_model.training.evaluation import mean_loss, sample_text, spread_loss
-from gptserve_model.training.journal import Journal, Report
-from gptserve_model.training.run_files import RunFiles, claim_run_files, without_own_files
+from gptserve_model.training.process_group import Team, join_team
+from gptserve_model.training.saving.journal import Journal, Report
+from gptserve_model.training.saving.run_files import RunFiles, claim_run_files, without_own_files
+from gptserve_model.training.saving.state import State, state_path
 from gptserve_model.training.settings import TrainSettings
-from gptserve_model.training.sources import find_sources
-from gptserve_model.training.state import State, state_path
 from gptserve_model.training.stepping import Stepper
-from gptserve_model.training.team import Team, join_team
-from gptserve_model.training.texts import is_pipe
 
 log = logging.getLogger(__name__)
 

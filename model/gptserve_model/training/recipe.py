@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.model import Model
-from gptserve_model.tokenizer import END_OF_TEXT
+from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.torch_ops import Dropout
-from gptserve_model.training.data import Corpus
+from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.limits import check_weights_fit
 from gptserve_model.training.settings import Arch, TrainSettings
 from gptserve_model.weights import weight_shapes

@@ -6,13 +6,13 @@ from pathlib import Path
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import flag
 from gptserve_model.plain_loading import load_without_options
-from gptserve_model.training.data import Corpus
+from gptserve_model.training.data.corpus import Corpus
+from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits
+from gptserve_model.training.process_group import Team
 from gptserve_model.training.recipe import SHAPE_FIELDS, has_bfloat16, new_model, plan
+from gptserve_model.training.saving.state import Position, State, state_path
 from gptserve_model.training.settings import TrainSettings
-from gptserve_model.training.sources import Sources
-from gptserve_model.training.state import Position, State, state_path
-from gptserve_model.training.team import Team
 
 log = logging.getLogger(__name__)
 MAY_CHANGE = ("steps", "minutes", "accumulate", "device")

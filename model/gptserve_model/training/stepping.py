@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gptserve_model.config import ModelConfig
 from gptserve_model.torch_ops import Dropout
-from gptserve_model.training.data import Corpus
+from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.evaluation import window_loss
 from gptserve_model.training.optimizer import Optimizer
-from gptserve_model.training.state import State
-from gptserve_model.training.team import Team
+from gptserve_model.training.process_group import Team
+from gptserve_model.training.saving.state import State
 from gptserve_model.weights import Weights, weight_shapes, with_derived
 
 

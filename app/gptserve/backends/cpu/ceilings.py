@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gptserve.backends.cpu.calibration import quantize
-from gptserve.backends.cpu.memory import Arena, address
-from gptserve.backends.cpu.packing import pack
-from gptserve.backends.cpu.recorder import record
-from gptserve.backends.cpu.records import Kind
-from gptserve.backends.cpu.target import PANEL, TILE_ROWS
-from gptserve.backends.cpu.workspace import Workspace
-from gptserve.backends.runner import Capacity, Chunk
+from gptserve.backends.cpu.kernels.records import Kind
+from gptserve.backends.cpu.language.target import PANEL, TILE_ROWS
+from gptserve.backends.cpu.runtime.memory import Arena, address
+from gptserve.backends.cpu.runtime.recorder import record
+from gptserve.backends.cpu.runtime.workspace import Workspace
+from gptserve.backends.cpu.weights.calibration import quantize
+from gptserve.backends.cpu.weights.packing import pack
+from gptserve.backends.interface import Capacity, Chunk
 from gptserve.backends.settings import DtypeName
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import weight_shapes

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gptserve.backends.cpu.calibration import quantize
-from gptserve.backends.cpu.packing import pack
-from gptserve.backends.cpu.recorder import record
-from gptserve.backends.cpu.target import PANEL
-from gptserve.backends.cpu.workspace import BlockShape, Workspace
+from gptserve.backends.cpu.language.target import PANEL
+from gptserve.backends.cpu.runtime.recorder import record
+from gptserve.backends.cpu.runtime.workspace import BlockShape, Workspace
+from gptserve.backends.cpu.weights.calibration import quantize
+from gptserve.backends.cpu.weights.packing import pack
+from gptserve.backends.interface import Capacity, Chunk, Pick, Step
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
-from gptserve.backends.runner import Capacity, Chunk, Pick, Step
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.model import Model
 

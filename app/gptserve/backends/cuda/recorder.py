@@ -10,7 +10,7 @@ from triton import cdiv
 from gptserve.backends.cuda import attention, linear, rowwise, sampler
 from gptserve.backends.cuda.language import STRIP, word_of
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile, linear_tile
-from gptserve.backends.runner import Capacity
+from gptserve.backends.interface import Capacity
 from gptserve.backends.tables import COUNTS, Layout
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import Weights

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from gptserve.backends.cuda.packing import pack
 from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
+from gptserve.backends.interface import Capacity, Chunk, Pick
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
-from gptserve.backends.runner import Capacity, Chunk, Pick
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import PICK, Layout, StepTables, words_in
 from gptserve_model.model import Model

@@ -9,9 +9,10 @@ from types import FunctionType
 import numpy as np
 import triton.language as tl
 
-from gptserve.backends import noise, runner
+from gptserve.backends import interface as runner
+from gptserve.backends import noise
 from gptserve.backends.cuda.language import Value, kernel, load_float, word_of
-from gptserve.backends.runner import ADJUSTMENT
+from gptserve.backends.interface import ADJUSTMENT
 from gptserve.backends.tables import DRAW, PICK, words_in
 
 LANES = tl.constexpr(2048)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.names import meaning
-from gptserve_model.importing.reading import Saved
+from gptserve_model.formats.torch_files import Saved
+from gptserve_model.importing.inferring.names import meaning
 from gptserve_model.importing.source import filtering
 from gptserve_model.importing.source.filtering import SETTINGS_CLASS
 from gptserve_model.importing.source.job import Job

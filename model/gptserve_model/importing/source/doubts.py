@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gptserve_model.importing.assembly import ROTARY_BASES
-from gptserve_model.importing.losses import LONG_WINDOW_TOKENS, WINDOW_TOKENS
-from gptserve_model.importing.names import WINDOW, meaning
+from gptserve_model.importing.inferring.assembly import ROTARY_BASES
+from gptserve_model.importing.inferring.names import WINDOW, meaning
 from gptserve_model.importing.source import filtering
 from gptserve_model.importing.source.building import ACTIVATIONS, Built, find, spelling
 from gptserve_model.importing.source.job import Job
 from gptserve_model.importing.source.loader import MISSING
+from gptserve_model.importing.verifying.losses import LONG_WINDOW_TOKENS, WINDOW_TOKENS
 
 # The tensors show these, or they are tested in another way, or they do nothing in eval mode.
 NOT_IN_DOUBT = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from gptserve_model.importing.losses import Sample
+from gptserve_model.importing.verifying.losses import Sample
 
 JOB_FILE, OUTCOME_FILE, REFERENCE_FILE = "job.json", "outcome.json", "reference{}.safetensors"
 

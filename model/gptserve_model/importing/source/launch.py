@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 
 import gptserve_model
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.assembly import attention_sizes, head_counts
-from gptserve_model.importing.comparing import Reference
-from gptserve_model.importing.losses import Sample
-from gptserve_model.importing.roles import Roles
+from gptserve_model.importing.inferring.assembly import attention_sizes, head_counts
+from gptserve_model.importing.inferring.roles import Roles
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
+from gptserve_model.importing.verifying.comparing import Reference
+from gptserve_model.importing.verifying.losses import Sample
 
 log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 1800  # a model of a billion parameters takes minutes over a long context

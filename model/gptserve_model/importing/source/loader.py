@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gptserve_model.importing.names import WINDOW, meaning
+from gptserve_model.importing.inferring.names import WINDOW, meaning
 from gptserve_model.importing.source import filtering
 
 MISSING: Any = object()

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.comparing import Reference, centred
+from gptserve_model.importing.verifying.comparing import Reference, centred
 
 TARGETS = re.compile(r"targets?|labels?|y|yb")
 LEAK = 1e-4  # a change in logits, relative to their spread, that rounding cannot cause

@@ -10,10 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gptserve_model.errors import GptserveError, ModelError
-from gptserve_model.importing.comparing import LONGEST_COMPARISON, Reference
-from gptserve_model.importing.losses import Predict, Scorer, Verdict
-from gptserve_model.importing.names import meaning
-from gptserve_model.importing.reading import read_saved
+from gptserve_model.formats.torch_files import read_saved
+from gptserve_model.importing.inferring.names import meaning
 from gptserve_model.importing.source.building import UNKNOWN_CONTEXT, Builder, Built, find
 from gptserve_model.importing.source.doubts import Doubt, find_doubts
 from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
@@ -27,6 +25,8 @@ from gptserve_model.importing.source.running import (
     logits_of,
     long_reference,
 )
+from gptserve_model.importing.verifying.comparing import LONGEST_COMPARISON, Reference
+from gptserve_model.importing.verifying.losses import Predict, Scorer, Verdict
 
 PROBE_TOKENS = 64
 NEIGHBOUR = 1.5  # the usual rotary bases are at least twice apart, so this finds one that lies between

@@ -1,0 +1,1 @@
+"""From the bytes of an HTTP request to checked engine requests."""

@@ -1,0 +1,101 @@
+"""The fields of a request that make up a conversation, and the prompt that they become."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from gptserve.api.intake.unsupported import IN_A_MESSAGE, refuse_unsupported
+from gptserve.engine.admission import ChatPrompt
+from gptserve.engine.errors import InvalidRequestError
+from gptserve_model.chat.prompts import ChatPrompts, Conversation
+from gptserve_model.errors import TextError
+
+MAX_MESSAGES = 10_000
+# These have fields of their own, so chat_template_kwargs may not set them.
+RESERVED_VARIABLES = {
+    "messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message",
+}  # fmt: skip
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
+
+
+class Message(BaseModel):
+    """One turn. Its other fields, such as `name`, go to the template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | None = None
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _no_results_of_tools(cls, role: Any) -> Any:
+        if role in ("tool", "function"):
+            raise ValueError(f"the role {role} is not supported")
+        return role
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]] | None)
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+    def for_template(self) -> dict[str, Any]:
+        fields = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+        refuse_unsupported(fields, IN_A_MESSAGE, inside="messages")
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequestError("messages", f"a message of the role {self.role} needs content")
+        # Clients and templates have several names for an earlier answer's reasoning.
+        if reasoning := next((fields[name] for name in REASONING_NAMES if name in fields), None):
+            fields |= {"reasoning_content": reasoning, "thinking": fields.get("thinking", reasoning)}
+        texts = (self.content, fields.pop("refusal", None))
+        content = "\n".join(text for text in texts if text and isinstance(text, str))
+        return {"role": self.role.replace("developer", "system"), "content": content} | fields
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
+
+
+class ConversationFields(BaseModel):
+    """What chat and `/tokenize` both take."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    add_generation_prompt: bool | None = Field(
+        None, description="End with the start of the assistant's turn. On, unless a message is continued."
+    )
+    continue_final_message: bool = Field(False, description="Leave the last message open, and go on with it.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="More variables for the chat template.")
+    documents: list[dict[str, Any]] = Field([], fail_fast=True, description="For a template that reads them.")
+    reasoning_effort: str | None = Field(None, description="none, or a level that the template reads.")
+
+    def chat_prompt(self, prompts: ChatPrompts) -> ChatPrompt:
+        """Waits for the template, so it is not for the event loop."""
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
+        new_turn = self.add_generation_prompt is not False and not self.continue_final_message
+        messages = [message.for_template() for message in self.messages]
+        conversation = Conversation(messages, self._variables(prompts), new_turn, self.continue_final_message)
+        try:
+            return ChatPrompt(prompts.encode(conversation), new_turn)
+        except TextError as error:
+            raise InvalidRequestError("messages", str(error)) from None
+
+    def _variables(self, prompts: ChatPrompts) -> dict[str, Any]:
+        if reserved := RESERVED_VARIABLES & self.chat_template_kwargs.keys():
+            raise InvalidRequestError(
+                "chat_template_kwargs", f"give {min(reserved)} as a field of the request"
+            )
+        variables: dict[str, Any] = {}
+        if self.documents:
+            if not prompts.reads("documents"):
+                raise InvalidRequestError("documents", "the model's chat template does not read them")
+            variables["documents"] = self.documents
+        if effort := self.reasoning_effort:
+            if effort != "none" and not (
+                prompts.reads("reasoning_effort") or prompts.reads("enable_thinking")
+            ):
+                raise InvalidRequestError("reasoning_effort", "the model's chat template has no reasoning")
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | self.chat_template_kwargs

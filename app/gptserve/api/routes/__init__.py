@@ -1,0 +1,1 @@
+"""One module for each route. `app.py` lists their routers."""

@@ -1,0 +1,1 @@
+"""The server process: its socket, its connections, its start and its end."""

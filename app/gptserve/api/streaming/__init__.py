@@ -1,0 +1,1 @@
+"""From an engine's output to a response, streamed or whole."""

@@ -1,0 +1,1 @@
+"""What the kernels add to Numba's language, and the processor that they are compiled for."""

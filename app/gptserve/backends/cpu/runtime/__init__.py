@@ -1,0 +1,1 @@
+"""What calls the kernels: compilation, memory, threads and the recorded forward pass."""

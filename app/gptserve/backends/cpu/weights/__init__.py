@@ -1,0 +1,1 @@
+"""Weights in the formats that the kernels read."""

@@ -1,0 +1,1 @@
+"""The plain torch backend, which the fast ones are checked against."""

@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and which blocks of the paged KV cache hold them."""

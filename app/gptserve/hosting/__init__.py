@@ -1,0 +1,1 @@
+"""Which models a process serves: loading them, and keeping them current."""

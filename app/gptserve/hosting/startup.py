@@ -1,0 +1,93 @@
+"""From a model's name to engines that are warm."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from gptserve.backends.forking import make_forks_safe
+from gptserve.backends.selection import choose_threads, create_runner
+from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.engine import Engine
+from gptserve.engine.options import GenerationOptions
+from gptserve.engine.snapshot import Statistics
+from gptserve.engine.time_slicer import Turns
+from gptserve.hosting.catalog import Catalog
+from gptserve.hosting.heap import trim_heap
+from gptserve.hosting.model_files import model_at, models_in
+from gptserve.hosting.watcher import Watcher
+from gptserve_model.formats.checkpoint import is_checkpoint
+from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.loading import is_model_folder, load_model
+
+log = logging.getLogger(__name__)
+
+
+def start_engine(
+    source: str | PathLike[str] | None,
+    importing: ImportSettings,
+    settings: RunnerSettings,
+    max_queue: int | None,
+    turns: Turns | None = None,
+    name: str | None = None,
+) -> Engine:
+    """Load and warm a model. It keeps its own name unless it is given one."""
+    started = time.monotonic()
+    make_forks_safe()
+    model = load_model(source, importing)
+    trim_heap()
+    info = replace(model.info, name=name or model.name)
+    parameters, runner = model.parameters, create_runner(model, settings)
+    del model  # before a draft is made, so that three copies of the weights are never held
+    engine = Engine(info, runner, max_queue, turns, settings.speculation, choose_threads(settings))
+    try:
+        _warm_up(engine)
+    except BaseException:
+        engine.close()
+        raise
+    trim_heap()
+    log.info(
+        "Loaded %s in %.1f s: %.1fM parameters, context %d, %s on %s with the %s backend.",
+        info.name, time.monotonic() - started, parameters / 1e6, info.config.context,
+        runner.dtype, runner.device, runner.backend,
+    )  # fmt: skip
+    return engine
+
+
+@contextmanager
+def open_catalog(
+    source: str | None, importing: ImportSettings, settings: RunnerSettings, max_queue: int
+) -> Iterator[Catalog]:
+    """One model, or all that a folder has. A folder and our own checkpoint files are watched for changes."""
+    catalog, path, turns = Catalog(), Path(source or "").expanduser(), Turns()
+
+    def load(model: str | Path | None, name: str | None = None) -> Engine:
+        return start_engine(model, importing, settings, max_queue, turns, name)
+
+    watcher = None
+    if source and path.is_dir() and not is_model_folder(path):
+        watcher = Watcher(catalog, partial(models_in, path), load)
+        watcher.start(already_loaded=False)
+        log.info("Watching %s for .safetensors checkpoints and Hugging Face folders.", path)
+    else:
+        if path.is_file() and is_checkpoint(path):
+            watcher = Watcher(catalog, lambda _: model_at(path), load)
+        engine = load(source)
+        catalog.put(engine.model.name, engine)
+        del engine  # or a replaced model would never be freed
+        if watcher:
+            watcher.start(already_loaded=True)
+    with closing(watcher) if watcher else nullcontext():
+        yield catalog
+
+
+def _warm_up(engine: Engine) -> None:
+    """One short request down the real path, so that a model that cannot run fails here."""
+    request = engine.prepare([0, 0], GenerationOptions(max_new_tokens=2, on_context_full="slide"))
+    engine.submit(request)
+    next(engine.follow(request, streaming=False))
+    engine.statistics = Statistics()

@@ -1,0 +1,103 @@
+"""The single-file checkpoint: safetensors, with everything but the weights in its metadata."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.errors import ModelError, describe
+from gptserve_model.model import Model
+from gptserve_model.storage.files import write_atomically
+from gptserve_model.tokenizers.tokenizer import Tokenizer
+from gptserve_model.weights import Weights
+
+FORMAT_VERSION = 1
+GGUF_ADVICE = "GGUF, which gptserve does not read; give the model that it was made from"
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def save_checkpoint(model: Model, path: Path) -> None:
+    write_safetensors(path, model.weights, checkpoint_metadata(model))
+
+
+def checkpoint_metadata(model: Model) -> dict[str, str]:
+    return {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model)
+
+
+def model_metadata(model: Model) -> dict[str, str]:
+    return {"config": model.config.model_dump_json()} | text_metadata(model.tokenizer, model.defaults)
+
+
+def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
+    metadata = {"generation": defaults.model_dump_json()}
+    return metadata | ({"tokenizer": tokenizer.definition} if tokenizer else {})
+
+
+def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
+    # Copies, because safetensors refuses views and shared memory.
+    copies = {
+        n: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for n, t in tensors.items()
+    }
+    write_atomically(path, save(copies, metadata))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether we wrote this file, in any version of the format."""
+    try:
+        with safe_open(path, framework="pt", backend="pread") as file:
+            return "gptserve_format" in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def load_checkpoint(path: Path) -> Model:
+    weights, metadata = read_safetensors(path, mapped=False)  # it may be rewritten while it is being loaded
+    version = metadata.get("gptserve_format")
+    if version != str(FORMAT_VERSION):
+        raise ModelError(
+            f"it has format {version!r} and this gptserve reads {FORMAT_VERSION}; upgrade gptserve"
+        )
+    return model_from(path.stem, weights, metadata)
+
+
+def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
+    return Model(name, _parse(ModelConfig, metadata.get("config", "")), weights, *text_parts_from(metadata))
+
+
+def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
+    defaults = _parse(GenerationDefaults, metadata.get("generation", ""))
+    return Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None, defaults
+
+
+def _parse(kind: type[Record], text: str) -> Record:
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        raise ModelError(f"its metadata is not valid: {describe(error)}") from None
+
+
+def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str, str]]:
+    """A file's tensors and its metadata."""
+    if not path.stat().st_size:
+        raise ModelError(f"{path.name} is empty")
+    refuse_placeholder(path)
+    try:
+        with safe_open(path, framework="pt", backend="mmap" if mapped else "pread") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ModelError(f"{path.name} is cut short or is not a safetensors file ({error})") from None
+
+
+def refuse_placeholder(path: Path) -> None:
+    """Name the files that are most often mistaken for a model's own."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path.name} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    if start.startswith(b"GGUF"):
+        raise ModelError(f"{path.name} is {GGUF_ADVICE}")

@@ -1,0 +1,1 @@
+"""Hugging Face folders and hub names, in and out."""

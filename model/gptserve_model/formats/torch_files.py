@@ -1,0 +1,179 @@
+"""Reads what `torch.save` or safetensors wrote, as inert data: no code in a checkpoint ever runs."""
+
+import io
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptserve_model.errors import ModelError
+from gptserve_model.formats.checkpoint import read_safetensors
+from gptserve_model.importing.inferring.names import natural_order, words
+
+WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(module\.)+")
+NOT_THE_MODEL = {"optimizer", "optimizers", "optimiser", "optim", "opt", "scheduler", "scaler", "rng"}
+MAX_DEPTH = 12  # of nested objects, which may also refer to each other
+
+UNPACK = "unpack it with `{}`, and give the file that comes out"
+# What gets mistaken for a checkpoint, by how it begins, and what to do. `read_safetensors` names GGUF.
+OTHER_FORMATS = {
+    rb"\x1f\x8b\x08": ("compressed with gzip", UNPACK.format("gunzip` or `tar -xf")),
+    rb"BZh[1-9]1AY&SY": ("compressed with bzip2", UNPACK.format("bunzip2` or `tar -xf")),
+    rb"\xfd7zXZ\0": ("compressed with xz", UNPACK.format("unxz` or `tar -xf")),
+    rb"\x28\xb5\x2f\xfd": ("compressed with Zstandard", UNPACK.format("unzstd` or `tar -xf")),
+    rb"7z\xbc\xaf\x27\x1c": ("a 7-Zip archive", UNPACK.format("7z x")),
+    rb".{257}ustar[\0 ]": ("a tar archive", UNPACK.format("tar -xf")),
+    rb"\x89HDF\r\n": (
+        "an HDF5 file, as Keras writes, which gptserve does not read",
+        "give a file from torch.save or safetensors",
+    ),
+    rb"(?i)\s*<(!doctype html|html)": (
+        "a web page",
+        "download the file itself, and not the page that shows it",
+    ),
+}
+
+
+class Inert:
+    """Stands in for a pickled class or function, and only keeps the state that it is given."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "Inert":
+        return super().__new__(cls)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if isinstance(state, tuple) else [state]:  # a tuple is a dict, and slots
+            if isinstance(part, dict):
+                vars(self).update(part)
+
+
+def stand_in(name: str) -> Any:
+    if name in ("collections.defaultdict", "collections.OrderedDict", "collections.Counter"):
+        return lambda *_: {}
+    return type(name.rpartition(".")[2], (Inert,), {})
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a checkpoint holds."""
+
+    tensors: dict[str, Tensor]  # in the order in which the model registered them, where the file keeps it
+    extras: dict[str, Any]  # whatever else is stored, by dotted path: settings, a vocabulary
+
+    def settings(self) -> dict[str, Any]:
+        """Plain values by their own name. A name that is stored with two values is left out."""
+        found: dict[str, set[Any]] = {}
+        for path, value in self.extras.items():
+            if isinstance(value, bool | int | float | str):
+                found.setdefault(path.rpartition(".")[2], set()).add(value)
+        return {name: values.pop() for name, values in found.items() if len(values) == 1}
+
+
+def read_saved(path: Path) -> Saved:
+    with path.open("rb") as file:
+        start = file.read(512)
+    is_safetensors = start[7:9] == b"\0{"  # the end of the header's length, and the start of its JSON
+    for signature, (kind, advice) in OTHER_FORMATS.items():
+        if not is_safetensors and re.match(signature, start, re.DOTALL):
+            raise ModelError(f"it is {kind}; {advice}")
+    if is_safetensors or not start.startswith((b"PK\x03\x04", b"\x80")):
+        tensors, _ = read_safetensors(path)
+        root: Any = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+    else:
+        root = _torch_load(path)
+
+    extras = dict(flatten(root))
+    candidates = {
+        path: found
+        for path, value in [("", root), *extras.items()]
+        if (found := _tensors_of(value)) and sum(tensor.ndim >= 2 for tensor in found.values()) >= 2
+    }
+    if not candidates:
+        raise ModelError("it holds no model's weights")
+    # Beside the weights there may be their moving average, or a part of the same module.
+    chosen = min(candidates, key=lambda path: ("ema" in words(path), -len(candidates[path]), len(path)))
+    tensors = {WRAPPERS.sub("", WRAPPERS.sub("", name)): t.detach() for name, t in candidates[chosen].items()}
+    return Saved(tensors, {path: value for path, value in extras.items() if not isinstance(value, Tensor)})
+
+
+def read_plain_pickle(path: Path) -> Any:
+    """A file from `pickle.dump`, with a stand-in for every class or function that it names."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return stand_in(f"{module}.{name}")
+
+    try:
+        return Unpickler(io.BytesIO(path.read_bytes())).load()
+    except OSError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ModelError(f"{path.name} is not a pickle of plain data: {error}") from None
+
+
+def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Everything inside dicts and inert objects, containers included, by dotted path."""
+    items = vars(value) if isinstance(value, Inert) else value
+    if isinstance(value, tuple | list) and not path:  # torch.save((weights, settings), ...)
+        items = {str(index): item for index, item in enumerate(value)}
+    if not isinstance(items, dict) or depth > MAX_DEPTH or len(items) > 1000:
+        return
+    for key, item in items.items():
+        if isinstance(key, str) and not NOT_THE_MODEL & set(words(key)):
+            yield path + key, item
+            yield from flatten(item, f"{path}{key}.", depth + 1)
+
+
+def _torch_load(path: Path) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    if zipped and not any(name.endswith("data.pkl") for name in _zipped_names(path)):
+        raise ModelError(f"it is a zip archive that torch.save did not write; {UNPACK.format('unzip')}")
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
+            with torch.serialization.safe_globals([(stand_in(name), name) for name in names]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # likewise
+        text = str(error)
+        detail = re.search(r"Unsupported [^\n]*?(?= was not|\n|$)|Trying to load unsupported[^\n]*", text)
+        cause = detail[0] if detail else "an unknown object"
+        if isinstance(error, pickle.UnpicklingError) or detail:
+            raise ModelError(
+                f"it is pickled in a way that cannot be read safely ({cause}); "
+                "where it was trained, save it again with torch.save(model.state_dict(), path)"
+            ) from None
+        raise ModelError(
+            f"it is cut short, or is not from torch.save: {text.partition(chr(10))[0]}"
+        ) from None
+
+
+def _zipped_names(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile as error:
+        raise ModelError(f"it is a damaged zip archive: {error}") from None
+
+
+def _tensors_of(value: Any, depth: int = 0) -> dict[str, Tensor]:
+    """A state dict's tensors, or those of a whole pickled module."""
+    if isinstance(value, dict):
+        return {
+            name: item for name, item in value.items() if isinstance(name, str) and isinstance(item, Tensor)
+        }
+    fields = vars(value) if isinstance(value, Inert) and depth <= MAX_DEPTH else {}
+    if not isinstance(fields.get("_modules"), dict):
+        return {}
+    found = _tensors_of(fields.get("_parameters")) | _tensors_of(fields.get("_buffers"))
+    for child, module in fields["_modules"].items():
+        found |= {f"{child}.{name}": tensor for name, tensor in _tensors_of(module, depth + 1).items()}
+    return found

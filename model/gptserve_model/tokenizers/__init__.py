@@ -1,0 +1,1 @@
+"""Tokenizers, and the files in which people keep them."""

@@ -1,0 +1,175 @@
+"""A corpus's files as one stream of text, a bounded piece at a time."""
+
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
+
+from gptserve_model.errors import TextError
+from gptserve_model.storage.files import as_text, refuse_binary, writing
+from gptserve_model.training.data.sources import JSON_LINES
+
+log = logging.getLogger(__name__)
+
+PIECE = 1 << 16  # characters
+ADVICE = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252"
+LAST_BREAK = re.compile(r".*\S(?=\s)", re.DOTALL)
+JSON_KINDS = {
+    list: "a list",
+    dict: "an object",
+    str: "a string",
+    bool: "true or false",
+    int: "a number",
+    float: "a number",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """One source of text, which can be read any number of times."""
+
+    name: Path  # as the user gave it
+    path: Path  # the same, or the copy of a pipe
+    encoding: str | None  # None is UTF-8
+    json_lines: bool
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        with self.path.open("rb") as file, as_text(file, self.name, self.encoding, ADVICE) as text:
+            yield text
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The documents in a list of files."""
+
+    files: list[TextFile]
+    text_field: str
+
+    def pieces(self, separator: str) -> Iterator[str]:
+        """All documents with `separator` between them, cut only before white space where there is any."""
+        held: list[str] = []
+        size, started = 0, False
+        for begins, text in (part for file in self.files for part in self._parts(file)):
+            held.append(separator + text if begins and started else text)
+            size, started = size + len(text), True
+            if size >= PIECE:
+                joined = "".join(held)
+                cut = (
+                    found.end()
+                    if (found := LAST_BREAK.match(joined, max(0, len(joined) - 1000)))
+                    else len(joined)
+                )
+                yield joined[:cut]
+                held, size = [joined[cut:]], 0
+        if last := "".join(held):
+            yield last
+
+    def _parts(self, source: TextFile) -> Iterator[tuple[bool, str]]:
+        """Pieces of text that are not empty, and whether each begins a document."""
+        name = source.name
+        with source.open() as file:
+            if source.json_lines:
+                # Files that were joined end to end have a BOM at the start of each part.
+                lines = enumerate((refuse_binary(line, name, ADVICE).lstrip("\ufeff") for line in file), 1)
+                documents = (self._document(line, f"{name}, line {n}") for n, line in lines if line.strip())
+                for text in documents:
+                    yield from ((at == 0, text[at : at + PIECE]) for at in range(0, len(text), PIECE))
+            else:
+                for index, text in enumerate(iter(lambda: file.read(PIECE), "")):
+                    yield index == 0, refuse_binary(text, name, ADVICE)
+
+    def _document(self, line: str, where: str) -> str:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise TextError(
+                f"{where} is not JSON ({getattr(error, 'msg', 'too large')}); each line must be one object"
+            ) from None
+        if not isinstance(record, dict):
+            raise TextError(f"{where} is {JSON_KINDS[type(record)]}; each line must be one object")
+        if self.text_field not in record:
+            fields = f", only {', '.join(map(ascii, list(record)[:8]))}" if record else ""
+            raise TextError(f"{where} has no text in a field {self.text_field!r}{fields}; see --text-field")
+        text = record[self.text_field]
+        if not isinstance(text, str):
+            raise TextError(
+                f"{where} has {JSON_KINDS[type(text)]} in its field {self.text_field!r}, and not a string"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise TextError(f"{where} holds half of a surrogate pair, which is not a character") from None
+        return text.replace("\r\n", "\n")
+
+
+def is_pipe(path: Path) -> bool:
+    """Whether it can be read only once. On macOS that holds for /dev/stdin even when a file is behind it."""
+    return path.is_fifo() or (path.is_file() and path.parent in (Path("/dev"), Path("/dev/fd")))
+
+
+@contextmanager
+def open_texts(paths: Sequence[Path], encoding: str | None, text_field: str) -> Iterator[Texts]:
+    """Text is read several times over, so each pipe is first copied to a private temporary file."""
+    with ExitStack() as copies:
+        files = []
+        for name in paths:
+            if name.is_char_device() or name.is_block_device():
+                raise TextError(f"{name} is a terminal or a device; name a file, or pipe the text in")
+            path = copies.enter_context(_copy_of(name)) if is_pipe(name) else name
+            file = TextFile(name, path, encoding, name.suffix.lower() in JSON_LINES)
+            if encoding and _is_utf8(file, encoding):
+                file = replace(file, encoding=None)
+            if path != name and not name.suffix and _begins_with_a_record(file, text_field):
+                log.info("Reading %s as JSON Lines.", name)
+                file = replace(file, json_lines=True)
+            files.append(file)
+        if encoding and (count := sum(file.encoding is None for file in files)):
+            log.info("%d of %d files are UTF-8, and are not read as %s.", count, len(files), encoding)
+        yield Texts(files, text_field)
+
+
+@contextmanager
+def _copy_of(pipe: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="gptserve-") as folder:
+        copy = Path(folder, "piped")
+        with pipe.open("rb") as source, writing(copy), copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield copy
+
+
+def _begins_with_a_record(file: TextFile, text_field: str) -> bool:
+    """A pipe has no suffix to say that it is JSON Lines."""
+    with file.open() as text:
+        first = next((line for line in text if line.strip()), "")
+    try:
+        record = json.loads(first)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and text_field in record
+
+
+def _is_utf8(file: TextFile, encoding: str) -> bool:
+    """Whether `encoding` would garble the file. Most encodings take any bytes, so they would not say."""
+    wide_characters = stray_bytes = 0
+    with file.path.open(encoding="utf-8", errors="surrogateescape") as text:
+        while piece := text.read(PIECE):
+            if "\0" in piece:  # UTF-16 or UTF-32
+                return False
+            valid = piece.encode(errors="ignore").decode()
+            stray_bytes += len(piece) - len(valid)
+            wide_characters += len(valid) - len(valid.encode("ascii", errors="ignore"))
+    if 0 < stray_bytes <= wide_characters:
+        raise TextError(
+            f"{file.name} is UTF-8 but for {stray_bytes} of its bytes, so --encoding {encoding} would "
+            "garble it; mend those, or save it as UTF-8"
+        )
+    # Plain ASCII may be a 7-bit encoding, such as ISO-2022-JP.
+    return not stray_bytes and (wide_characters > 0 or "a".encode(encoding) != b"a")

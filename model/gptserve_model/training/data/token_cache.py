@@ -1,0 +1,159 @@
+"""Keeps the tokens of the last few corpora. They spell the user's text, so the files are private."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve_model.errors import TextError
+from gptserve_model.model import ModelInfo
+from gptserve_model.storage.cache import OWNER_ONLY, cache_folder
+from gptserve_model.storage.files import file_digest, writing
+from gptserve_model.tokenizers.tokenizer import Tokenizer
+from gptserve_model.training.data import tokenizing
+from gptserve_model.training.data.texts import Texts
+from gptserve_model.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+ENTRY_PREFIX = "v2-"  # Change it whenever the same files would give other tokens.
+SCRATCH_PREFIX = "partial-"
+CACHED_CORPORA = 8
+ABANDONED_SECONDS = 24 * 3600  # Longer than tokenizing takes, so the writer must have been killed.
+DEFAULT_VOCAB_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A whole corpus, mapped from its file."""
+
+    tokenizer: Tokenizer
+    ids: NDArray[Any]
+    digest: str  # of the ids
+
+
+def cached_tokens(texts: Texts, settings: TrainSettings, base: ModelInfo | None) -> Tokens | None:
+    """The tokens of `texts`, or None if there are none. A damaged entry is made again."""
+    job = _Job(texts, settings, base)
+    try:
+        root = cache_folder("corpora")
+        entry = root / job.entry_name()
+        tokens = _read(entry) or job.tokenize_into(entry)
+    except OSError as error:
+        log.warning("The tokens are not cached (%s), so they go to a temporary file.", error)
+        # A mapping outlives its file, except on Windows, where the file stays.
+        with tempfile.TemporaryDirectory(prefix="gptserve-", ignore_cleanup_errors=True) as folder:
+            return job.tokenize_into(Path(folder, "corpus"))
+    with suppress(OSError):  # Another process may be evicting too.
+        _evict(root)
+    return tokens
+
+
+class _Job:
+    """All that decides a corpus's tokens."""
+
+    def __init__(self, texts: Texts, settings: TrainSettings, base: ModelInfo | None) -> None:
+        self._texts, self._base = texts, base
+        self._kind, self._vocab_size = settings.tokenizer or "char", settings.vocab_size or DEFAULT_VOCAB_SIZE
+        self._digests = [file_digest(file.path) for file in texts.files]
+
+    def entry_name(self) -> str:
+        base, texts = self._base, self._texts
+        given = base and base.tokenizer and (base.tokenizer.definition, base.defaults.eos_ids)
+        formats = [(file.encoding, file.json_lines) for file in texts.files]
+        key = (given or (self._kind, self._vocab_size), texts.text_field, formats, self._digests)
+        return ENTRY_PREFIX + hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+
+    def tokenize_into(self, entry: Path) -> Tokens | None:
+        """The folder `entry` appears whole or not at all."""
+        with writing(entry), tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=entry.parent) as scratch:
+            partial = Path(scratch, "entry")
+            partial.mkdir(OWNER_ONLY)
+            _write(partial, *self._tokenize())
+            for file, digest in zip(self._texts.files, self._digests, strict=True):
+                if not file.path.exists() or file_digest(file.path) != digest:
+                    raise TextError(f"{file.name} changed while it was read; try again when it is complete")
+            if not (partial / "tokens").stat().st_size:
+                return None
+            if finished_first := _read(entry):
+                return finished_first
+            _remove(entry)
+            with suppress(OSError):  # If another process has just got in first, its entry is as good.
+                partial.rename(entry)
+            if tokens := _read(entry):
+                return tokens
+            raise OSError("it does not read back as it was written")
+
+    def _tokenize(self) -> tuple[Tokenizer, tokenizing.Ids]:
+        if self._base and self._base.tokenizer:
+            tokenizer, ends = self._base.tokenizer, self._base.defaults.eos_ids
+            separator = tokenizer.label(ends[0]) if ends else "\n"
+            return tokenizer, tokenizing.by_tokenizer(self._texts, tokenizer, separator)
+        if self._kind == "bpe":
+            return tokenizing.by_bpe(self._texts, self._vocab_size)
+        return tokenizing.by_character(self._texts)
+
+
+def _id_type(tokenizer: Tokenizer) -> type[np.unsignedinteger[Any]]:
+    return np.uint16 if max(tokenizer.ids) < 1 << 16 else np.uint32
+
+
+def _create_private(path: Path) -> IO[bytes]:
+    path.touch(0o600, exist_ok=False)
+    return path.open("wb")
+
+
+def _write(entry: Path, tokenizer: Tokenizer, ids: tokenizing.Ids) -> None:
+    """Nothing is synced, because the digests show what a power cut has damaged."""
+    kind, digest = _id_type(tokenizer), hashlib.sha256()
+    with _create_private(entry / "tokens") as file:
+        for part in ids:
+            file.write(data := part.astype(kind).tobytes())
+            digest.update(data)
+    with _create_private(entry / "tokenizer.json") as file:
+        file.write(definition := tokenizer.definition.encode())
+    with _create_private(entry / "digests") as file:
+        file.write(f"{digest.hexdigest()} {hashlib.sha256(definition).hexdigest()}".encode())
+
+
+def _read(entry: Path) -> Tokens | None:
+    """None if the entry is missing or damaged."""
+    try:
+        digests = [file_digest(entry / name) for name in ("tokens", "tokenizer.json")]
+        if (entry / "digests").read_bytes() != " ".join(digests).encode():
+            return None
+        tokenizer = Tokenizer((entry / "tokenizer.json").read_text(encoding="utf-8"))
+        ids = np.memmap(entry / "tokens", _id_type(tokenizer), "r")
+    except OSError:
+        return None
+    with suppress(OSError):
+        entry.touch()  # The entries that were used last are kept.
+    return Tokens(tokenizer, ids, digests[0])
+
+
+def _evict(root: Path) -> None:
+    """Entries of other versions go at once: nothing reads them, and their files may not be private."""
+    kept = 0
+    for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
+        if entry.name.startswith(ENTRY_PREFIX) and kept < CACHED_CORPORA:
+            kept += 1
+        elif (
+            not entry.name.startswith(SCRATCH_PREFIX)
+            or time.time() - entry.stat().st_mtime > ABANDONED_SECONDS
+        ):
+            _remove(entry)
+
+
+def _remove(entry: Path) -> None:
+    if entry.is_dir():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        entry.unlink(missing_ok=True)

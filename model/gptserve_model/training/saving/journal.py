@@ -1,0 +1,136 @@
+"""A run's record: a JSON Lines log, and a picture of its losses. Trouble with either never ends a run."""
+
+import io
+import json
+import logging
+import struct
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from gptserve_model.storage.files import WriteError, write_atomically, writing
+from gptserve_model.training.data.sources import LOG_SUFFIX
+
+log = logging.getLogger(__name__)
+
+LINES = 1000  # over a whole run, besides the evaluations
+PICTURE_INCHES, PICTURE_DPI = (7, 4), 120
+RECOGNISED_BYTES = 1 << 20  # A whole log is about a tenth of this.
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass(frozen=True)
+class Report:
+    """One step, as a line of the log."""
+
+    step: int
+    progress: float  # 0 to 1
+    seconds: float
+    tokens: int
+    loss: float
+    validation_loss: float | None = None  # the rest come only with an evaluation
+    sample: str | None = None
+    saved: bool | None = None
+
+
+class Journal:
+    """Writes the log and the picture beside a checkpoint."""
+
+    def __init__(self, out: Path, step: int) -> None:
+        """Keeps what an earlier process logged up to `step`; the rest is about to happen again."""
+        self._log, self._picture = log_path(out), picture_path(out)
+        logged = _reports_in(self._log.read_bytes()) if step and self._log.exists() else []
+        self._reports = [report for report in logged if report.step <= step]
+        self._log_is_current = False
+        self._write_log()
+
+    def add(self, report: Report) -> None:
+        if (
+            report.validation_loss is None
+            and self._reports
+            and report.progress - self._reports[-1].progress < 1 / LINES
+        ):
+            return
+        self._reports.append(report)
+        if self._log_is_current or report.validation_loss is not None:
+            self._write_log()
+
+    def _write_log(self) -> None:
+        """Append the last report; or, at the start and after a failure, write them all."""
+        try:
+            if self._log_is_current:
+                with writing(self._log), self._log.open("ab") as file:
+                    file.write(_line(self._reports[-1]))
+            else:
+                write_atomically(self._log, b"".join(map(_line, self._reports)))
+            self._log_is_current = True
+        except WriteError as error:
+            log.warning("The log is behind until the next evaluation: %s.", error)
+            self._log_is_current = False
+
+    def draw(self) -> None:
+        from matplotlib.figure import Figure  # slow to import
+
+        if not self._log_is_current:
+            self._write_log()
+        figure = Figure(figsize=PICTURE_INCHES, dpi=PICTURE_DPI, layout="constrained")
+        axes, reports = figure.add_subplot(), self._reports
+        evaluations = [(r.step, r.validation_loss) for r in reports if r.validation_loss is not None]
+        axes.plot(
+            [r.step for r in reports], [r.loss for r in reports], label="training", linewidth=0.8, alpha=0.6
+        )
+        axes.plot(
+            [step for step, _ in evaluations], [loss for _, loss in evaluations], "o-", label="validation"
+        )
+        if later := [r.loss for r in reports[len(reports) // 30 :]] + [loss for _, loss in evaluations]:
+            axes.set_ylim(
+                0.95 * min(later), 1.05 * max(later) + 1e-6
+            )  # the first steps would flatten the rest
+        axes.set(xlabel="step", ylabel="loss, nats per token")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        try:
+            write_atomically(self._picture, picture.getvalue())
+        except WriteError as error:
+            log.warning("The picture is out of date: %s.", error)
+
+
+def log_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}{LOG_SUFFIX}"
+
+
+def picture_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}.loss.png"
+
+
+def is_log(path: Path) -> bool:
+    """Whether a run wrote this file. It may be damaged, or still empty."""
+    with path.open("rb") as file:
+        start = file.read(RECOGNISED_BYTES)
+    return not start or bool(_reports_in(start))
+
+
+def is_picture(path: Path) -> bool:
+    """Whether this is a PNG that Matplotlib drew at the size of ours."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    size = struct.pack(">II", *(inches * PICTURE_DPI for inches in PICTURE_INCHES))
+    return b"IHDR" + size in start and b"Matplotlib" in start
+
+
+def _line(report: Report) -> bytes:
+    fields = {name: value for name, value in asdict(report).items() if value is not None}
+    return json.dumps(fields).encode() + b"\n"
+
+
+def _reports_in(content: bytes) -> list[Report]:
+    """Damaged lines are left out."""
+    reports, parser = [], TypeAdapter(Report)
+    for line in content.splitlines():
+        with suppress(ValidationError):
+            reports.append(parser.validate_json(line))
+    return reports

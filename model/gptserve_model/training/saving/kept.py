@@ -1,0 +1,56 @@
+"""Copies of the files that a run was told to replace. They stay until a run ends well."""
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gptserve_model.storage.files import file_digest, writing
+
+# A copy's name must not end in .safetensors, or a server that watches the folder would serve it.
+KEPT_NAME = re.compile(r"(?P<original>[^/\\]+)\.previous(-\d+)?")
+
+Digests = dict[str, str]  # by file name
+
+
+def keep_copies(paths: list[Path]) -> list[Path]:
+    """Give each file a second name that is not taken, with the same ending for all."""
+    endings = (f".previous-{number}" if number > 1 else ".previous" for number in itertools.count(1))
+    choices = ([path.with_name(path.name + ending) for path in paths] for ending in endings)
+    copies = next(names for names in choices if not any(map(os.path.lexists, names)))
+    for path, copy in zip(paths, copies, strict=True):
+        with writing(copy):
+            try:
+                os.link(
+                    path.resolve(), copy
+                )  # This takes no room, since we replace files and never edit them.
+            except OSError:
+                _copy(path, copy)
+    return copies
+
+
+def _copy(path: Path, copy: Path) -> None:
+    try:
+        shutil.copyfile(path, copy)
+        with suppress(OSError):  # Mounts without links often have no permissions either.
+            shutil.copymode(path, copy)
+    except BaseException:
+        copy.unlink(missing_ok=True)
+        raise
+
+
+def still_intact(folder: Path, kept: Digests) -> Digests:
+    """Those that the user has not moved or changed since. Only they are ours to remove."""
+    return {
+        name: digest
+        for name, digest in kept.items()
+        if KEPT_NAME.fullmatch(name) and (folder / name).is_file() and file_digest(folder / name) == digest
+    }
+
+
+def copies_of(original: Path, names: Iterable[str]) -> list[Path]:
+    found = filter(None, map(KEPT_NAME.fullmatch, names))
+    return [original.with_name(match[0]) for match in found if match["original"] == original.name]

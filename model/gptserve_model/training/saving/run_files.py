@@ -1,0 +1,159 @@
+"""The files that a run writes, and which of the files that are there already it may replace."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from gptserve_model.errors import GptserveError, ModelError
+from gptserve_model.formats.checkpoint import is_checkpoint, load_checkpoint, model_metadata, save_checkpoint
+from gptserve_model.model import Model
+from gptserve_model.storage.files import ReplaceRefusedError, file_digest
+from gptserve_model.storage.outputs import claim_checkpoint, model_files, refuse_existing, same_file
+from gptserve_model.training.data.sources import Sources
+from gptserve_model.training.saving.journal import is_log, is_picture, log_path, picture_path
+from gptserve_model.training.saving.kept import copies_of, keep_copies, still_intact
+from gptserve_model.training.saving.state import Ledger, State, read_ledger, state_path
+
+log = logging.getLogger(__name__)
+
+
+class RunFiles:
+    """Saves a run's state and its best model. Only the leader has one, and only while it holds the lock."""
+
+    def __init__(self, out: Path, inputs: list[Path], resuming: bool, overwrite: bool) -> None:
+        """Refuses, before any work is done, to start a new run over files that are there."""
+        self.out, self._inputs, self._resuming, self._overwrite = out, inputs, resuming, overwrite
+        self._ledger = Ledger()
+        self._unsaved_state: State | None = None
+        self._unsaved_model: Model | None = None
+        if resuming or overwrite:
+            return
+        if read_ledger(state_path(out)):
+            raise GptserveError(f"{out} has a run already; give --resume to go on with it, or --overwrite")
+        for path in (out, *_strangers(out)):
+            refuse_existing(path)
+
+    def take_over(self, state: State) -> None:
+        """Keep a copy of all that the run is about to replace. Nothing is written before this."""
+        out = self.out
+        earlier = read_ledger(state_path(out)) or Ledger()
+        ledger = state.ledger
+        ledger.kept = still_intact(out.parent, earlier.kept)
+        if ledger.kept and state.position.settings.init:
+            # The model from --init may be what a diverged run left, and improving on that proves nothing.
+            ledger.initial_loss = earlier.initial_loss
+        digest = file_digest(out) if out.exists() else None
+        own_model = self._resuming and digest and (digest == earlier.written or _holds_weights_of(out, state))
+        ledger.written = digest if own_model else None
+
+        replaced = [out] if digest and not own_model and digest not in ledger.kept.values() else []
+        if replaced and not self._overwrite:
+            raise GptserveError(
+                f"{out} is not the model that the run in {state_path(out)} saved; move it away, "
+                "or add --overwrite"
+            )
+        strangers = [path for path in _strangers(out) if path.exists()]
+        if self._overwrite and not self._resuming:
+            replaced += [path for path in _side_files(out) if path.exists() and path not in strangers]
+        # A run may start from a copy that an earlier one kept. That is then an input, and stays for good.
+        for name in list(ledger.kept):
+            if any(path.resolve() == out.with_name(name).resolve() for path in self._inputs):
+                del ledger.kept[name]
+        ledger.kept |= {copy.name: file_digest(copy) for copy in keep_copies(replaced)}
+        for path, copy in zip(strangers, keep_copies(strangers), strict=True):
+            log.warning("%s is damaged or is not from a run, so it is kept as %s.", path, copy)
+        self._ledger = ledger
+        self.say_what_is_kept()
+
+    def save(self, state: State, best: Model | None = None) -> None:
+        """Save the state, and then `best` if there is a new one.
+
+        In this order, the state always knows the model at `out`: by its digest, or by holding its weights.
+        A file that another program has open is left to the next save.
+        """
+        self._unsaved_state, self._unsaved_model = state, best or self._unsaved_model
+        try:
+            self._write_unsaved()
+        except ReplaceRefusedError as error:
+            log.warning("Training goes on, and the next save tries again: %s.", error)
+
+    def finish(self) -> None:
+        """Make a last attempt at any save that was left."""
+        try:
+            self._write_unsaved()
+        except ReplaceRefusedError as error:
+            raise GptserveError(f"{error}. Close it, and give the command again with --resume") from None
+
+    def _write_unsaved(self) -> None:
+        if self._unsaved_state:
+            self._unsaved_state.save(state_path(self.out))
+            self._unsaved_state = None
+        if self._unsaved_model:
+            save_checkpoint(self._unsaved_model, self.out)
+            self._unsaved_model, self._ledger.written = None, file_digest(self.out)
+
+    def discard_kept(self) -> None:
+        for name in still_intact(self.out.parent, self._ledger.kept):
+            with suppress(OSError):  # On Windows it may be open.
+                self.out.with_name(name).unlink()
+                del self._ledger.kept[name]
+
+    def say_what_is_kept(self) -> None:
+        kept = self._ledger.kept
+        for copy in copies_of(self.out, kept) or copies_of(state_path(self.out), kept):
+            log.warning("What was there before is kept as %s until a run ends well.", copy)
+
+
+@contextmanager
+def claim_run_files(
+    out: Path, sources: Sources, init: str | None, resume: bool, overwrite: bool
+) -> Iterator[RunFiles]:
+    """Lock the run's files. However it ends, the log says where an earlier model is."""
+    inputs = [*sources.files, *(path for path in sources.logs if not is_log(path))]
+    base = model_files(init) if init else []
+    in_place = len(base) == 1 and same_file(base[0], out) and out.is_file() and is_checkpoint(out)
+    with claim_checkpoint(out, inputs if in_place else inputs + base, beside=_side_files(out)):
+        files = RunFiles(out, inputs + base, resume and state_path(out).exists(), overwrite)
+        try:
+            yield files
+        finally:
+            files.say_what_is_kept()
+
+
+def without_own_files(sources: Sequence[Path], out: Path) -> list[Path]:
+    """When a command is given again to resume, a pattern such as texts/* also names what the run wrote."""
+    own = [path for path, is_ours in _side_files(out).items() if path.is_file() and is_ours(path)]
+    own += [out] if out.is_file() and is_checkpoint(out) else []
+    own += [out.parent / name for name in (read_ledger(state_path(out)) or Ledger()).kept]
+    return [source for source in sources if not any(same_file(source, path) for path in own)] or [*sources]
+
+
+def _side_files(out: Path) -> dict[Path, Callable[[Path], object]]:
+    """Each with the test of whether a run wrote it."""
+    return {state_path(out): read_ledger, log_path(out): is_log, picture_path(out): is_picture}
+
+
+def _strangers(out: Path) -> list[Path]:
+    """What has the name of a side file, and is not one."""
+    return [
+        path
+        for path, is_ours in _side_files(out).items()
+        if os.path.lexists(path) and not (path.exists() and is_ours(path))
+    ]
+
+
+def _holds_weights_of(out: Path, state: State) -> bool:
+    """Whether the checkpoint is the state's best model or its current one."""
+    try:
+        found = load_checkpoint(out)
+    except ModelError:
+        return False
+    return model_metadata(found) == model_metadata(state.model) and any(
+        all(torch.equal(tensor.cpu(), found.weights[name]) for name, tensor in weights.items())
+        for weights in (state.best, state.model.weights)
+        if weights
+    )

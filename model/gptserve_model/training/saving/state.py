@@ -1,0 +1,98 @@
+"""All that a run needs to go on exactly where it stopped, in one file beside its checkpoint."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from gptserve_model.errors import ModelError, describe
+from gptserve_model.formats.checkpoint import model_from, model_metadata, read_safetensors, write_safetensors
+from gptserve_model.model import Model
+from gptserve_model.training.recipe import Recipe
+from gptserve_model.training.settings import TrainSettings
+from gptserve_model.weights import Weights
+
+STATE_VERSION = 1
+
+
+class Position(BaseModel):
+    """What a run was asked to do, and how far it has got."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    settings: TrainSettings  # as the user gave them
+    recipe: Recipe
+    corpus_digest: str
+    step: int = 0
+    seconds: float = 0.0
+    evaluated_at: float = 0.0  # the progress at the last evaluation
+    validation_windows: int | None = None  # fixed at the first evaluation, so that losses compare
+    best_loss: float | None = None
+
+
+class Ledger(BaseModel):
+    """What a run knows of the files beside its state. States of format 1 may lack it."""
+
+    written: str | None = None  # the digest of the checkpoint, if this run wrote it
+    kept: dict[str, str] = {}  # the name and digest of each copy that is kept until a run ends well
+    initial_loss: float | None = None  # of the model from --init, which the run must beat to end well
+
+
+@dataclass
+class State:
+    """The contents of a .resume file."""
+
+    model: Model  # with the current weights
+    position: Position
+    moments: Weights  # the optimiser's
+    best: Weights  # empty until the first evaluation
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def save(self, path: Path) -> None:
+        groups = {"weights": self.model.weights, "moments": self.moments, "best": self.best}
+        tensors = {
+            f"{group}/{name}": tensor for group, found in groups.items() for name, tensor in found.items()
+        }
+        ours = {"gptserve_training_format": str(STATE_VERSION), "position": self.position.model_dump_json()}
+        ours["ledger"] = self.ledger.model_dump_json()
+        write_safetensors(path, tensors, model_metadata(self.model) | ours)
+
+    @classmethod
+    def load(cls, path: Path) -> "State":
+        tensors, metadata = read_safetensors(path)
+        if (version := metadata.get("gptserve_training_format")) != str(STATE_VERSION):
+            raise ModelError(f"{path} has format {version!r}, and this gptserve resumes {STATE_VERSION}")
+        try:
+            position = Position.model_validate_json(metadata.get("position", ""))
+        except ValidationError as error:
+            raise ModelError(f"{path} is not valid: {describe(error)}") from None
+        weights, moments, best = (
+            {name.removeprefix(prefix): t.clone() for name, t in tensors.items() if name.startswith(prefix)}
+            for prefix in ("weights/", "moments/", "best/")
+        )
+        return cls(model_from(path.stem, weights, metadata), position, moments, best, _ledger_in(metadata))
+
+    def best_model(self) -> Model:
+        return replace(self.model, weights=self.best)
+
+
+def read_ledger(path: Path) -> Ledger | None:
+    """None if there is no training state at `path`."""
+    try:
+        with safe_open(path, framework="pt", backend="pread") as file:
+            metadata = file.metadata() or {}
+    except (SafetensorError, OSError):
+        return None
+    return _ledger_in(metadata) if "gptserve_training_format" in metadata else None
+
+
+def _ledger_in(metadata: dict[str, str]) -> Ledger:
+    try:
+        return Ledger.model_validate_json(metadata.get("ledger", "{}"))
+    except ValidationError:  # Without one, a run only takes more care of the files that it finds.
+        return Ledger()
+
+
+def state_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}.resume"

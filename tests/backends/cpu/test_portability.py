@@ -1,0 +1,37 @@
+"""The CPU kernels without AVX-512: narrower vectors, smaller tiles, and no bfloat16 instruction."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gptserve.backends.cpu.language.target import FEATURES
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or "+avx512f" not in FEATURES, reason="the other tests do this"
+)
+def test_the_backend_suites_pass_on_avx2():
+    here = Path(__file__).parent
+    suites = [here / f"test_{name}.py" for name in ("conformance", "determinism", "sampling")]
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-x",
+            "-p",
+            "no:cacheprovider",
+            "-k",
+            "not reference",
+            *suites,
+        ],
+        env=os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:]

@@ -1,0 +1,57 @@
+"""A tiny model makes several tokens in one call into the kernels, and they are the same tokens."""
+
+import pytest
+
+from gptserve.backends.cpu.runner import CpuRunner
+from gptserve.engine.errors import UnavailableError
+from tests.support.models import BIASES, LLAMA, random_model, reciting_model
+from tests.support.running import answer, answers, open_engine
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The chunks of every step."""
+    seen, step = [], CpuRunner.step
+    monkeypatch.setattr(CpuRunner, "step", lambda self, chunks: seen.append(chunks) or step(self, chunks))
+    return seen
+
+
+@pytest.mark.parametrize("shape", [LLAMA | {"tied": False}, BIASES])
+@pytest.mark.parametrize("lengths", [[3], [40], [40, 45], [1, 20, 33, 39, 40, 60]])
+def test_inside_the_window_across_its_edge_and_past_it(steps, shape, lengths):
+    model = random_model(**shape, context=40)
+    options = {"logprobs": 2, "top_p": 0.9, "logit_bias": {7: 2}}
+    jobs = [(list(range(n)), options | {"seed": n, "max_new_tokens": 30 + n}) for n in lengths]
+    with open_engine(model, speculation=False, limits={"run_rows": 0}) as engine:
+        expected = [answer(engine, prompt, **options) for prompt, options in jobs]
+    steps.clear()
+    with open_engine(model, speculation=False) as engine:
+        assert answers(engine, jobs) == expected
+    assert any(chunk.run for chunks in steps for chunk in chunks)
+
+
+@pytest.mark.parametrize(("options", "text"), [({"stop": "or"}, "hello w"), ({}, "hello world")])
+def test_what_a_run_makes_past_the_end_is_dropped(steps, options, text):
+    script = reciting_model("hello world\nand more")
+    with open_engine(
+        reciting_model("hello world\nand more", eos_ids=tuple(script.tokenizer.encode("\n")))
+    ) as engine:
+        result = answer(engine, "a", **options)
+    assert (result.text, result.finish_reason, len(steps)) == (text, "stop", 2)
+    assert result.usage.completion_tokens == len(result.token_ids) == len(text) + 1 + len(options)
+
+
+def test_the_first_token_does_not_wait_for_a_run_and_penalties_get_none(steps):
+    with open_engine(random_model(), speculation=False) as engine:
+        answer(engine, [1], max_new_tokens=9)
+        answer(engine, [1], max_new_tokens=3, presence_penalty=1)
+    assert [len(chunks[0].run) for chunks in steps] == [0, 7, 0, 0, 0]
+
+
+def test_an_overflow_fails_a_request_only_if_its_answer_reaches_it():
+    model = reciting_model([1, 2, 9, 5, 3], eos_ids=(9,))
+    model.weights["embedding.weight"][5] = 3e38
+    with open_engine(model) as engine:
+        assert answer(engine, [0]).token_ids == [1, 2, 9]
+        with pytest.raises(UnavailableError, match="not finite"):
+            answer(engine, [0], ignore_eos=True)
