@@ -40,7 +40,7 @@ def test_a_stream_joins_to_the_answer(model):
 def test_leaving_a_stream_stops_its_work(model):
     for _ in model.stream("A", max_new_tokens=100_000, ignore_eos=True):
         break
-    wait_until(lambda: not model._engine.scheduler.running, seconds=10)
+    wait_until(lambda: not model._engine.snapshot().running, seconds=10)
 
 
 @pytest.mark.parametrize("wrap", [lambda stream: stream, enumerate])
@@ -48,7 +48,12 @@ def test_leaving_a_stream_that_a_variable_holds_stops_its_work_too(model, wrap):
     engine, stream = model._engine, model.stream("A", max_new_tokens=100_000, ignore_eos=True)
     for _ in wrap(stream):
         break
-    wait_until(lambda: not (engine.scheduler.running or engine.waiting or engine.scheduler.pool.used), 10)
+    wait_until(
+        lambda: (
+            not (engine.snapshot().running or engine.snapshot().waiting or engine.snapshot().kv_blocks_used)
+        ),
+        10,
+    )
     del stream
     wait_until(lambda: not engine._unfinished)
 

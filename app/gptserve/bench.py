@@ -39,7 +39,7 @@ class Bench:
         while len(self._text) < 4 * self.prompt_tokens:
             request = self._prepare([self._started % engine.model.config.vocab_size], temperature=1)
             engine.submit(request)
-            self._text += next(engine.follow(request, streaming=False)).token_ids
+            self._text += engine.wait_for(request).token_ids
 
     def run(self, clients: int, seconds: float) -> Row:
         """Each client sends one request after another, until `seconds` have passed."""

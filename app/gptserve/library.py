@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Generator, Iterator
 from os import PathLike
-from typing import Any, NoReturn, Self, cast, overload
+from typing import Any, NoReturn, Self, overload
 
 from pydantic import ValidationError
 
@@ -80,7 +80,7 @@ class LanguageModel:
         requests = self._prepare(prompt if many else [prompt], options)
         try:
             self._engine.submit(*requests)
-            answers = [cast(Completion, next(self._engine.follow(r, streaming=False))) for r in requests]
+            answers = [self._engine.wait_for(request) for request in requests]
         finally:
             for request in requests:
                 self._engine.cancel(request)
@@ -109,4 +109,4 @@ class LanguageModel:
 
     def _stream(self, request: Request) -> Generator[Delta, None, None]:
         self._engine.submit(request)
-        yield from self._engine.follow(request, streaming=True)
+        yield from self._engine.follow(request)

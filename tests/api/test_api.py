@@ -177,14 +177,13 @@ def test_a_long_prompt_is_cropped_and_counted(client):
 def test_hanging_up_stops_running_and_queued_work(stream):
     with serving(MODEL, max_batch=1, max_queue=1) as client:
         connections = [post_raw(client, ENDLESS | {"stream": stream}) for _ in range(2)]
-        wait_until(lambda: client.get("/health").json()["waiting"] == 1 and client.engine.scheduler.running)
+        wait_until(lambda: client.get("/health").json()["waiting"] == 1 and client.engine.snapshot().running)
         refused = client.post("/generate", json=ENDLESS | {"stream": stream})
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        request = client.engine.scheduler.running[0]
         for connection in connections:
             connection.close()
         wait_until(lambda: is_idle(client))
-        assert request.generated < ENDLESS["max_new_tokens"]
+        assert client.engine.snapshot().statistics.generated_tokens < ENDLESS["max_new_tokens"]
 
 
 def test_a_client_that_stops_reading_holds_no_one_up(client):
@@ -202,9 +201,9 @@ def test_slow_clients_time_out(monkeypatch):
         with post_raw(client, ENDLESS, cut=5) as half_a_body:
             assert b" 400 " in half_a_body.recv(100)
         with post_raw(client, ENDLESS | {"stream": True, "logprobs": 1}):
-            wait_until(lambda: client.engine.statistics.generated_tokens)
+            wait_until(lambda: client.engine.snapshot().statistics.generated_tokens)
             wait_until(lambda: is_idle(client), seconds=120)
-    assert client.engine.statistics.generated_tokens < ENDLESS["max_new_tokens"]
+    assert client.engine.snapshot().statistics.generated_tokens < ENDLESS["max_new_tokens"]
 
 
 def test_a_hung_engine_fails_its_requests_and_ends_the_server(monkeypatch):
@@ -232,7 +231,7 @@ def test_only_the_first_of_many_bad_entries_is_examined():
 def test_a_queued_stream_is_kept_alive_by_comments(monkeypatch):
     monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
     with serving(MODEL, max_batch=1) as client, post_raw(client, ENDLESS):
-        wait_until(lambda: client.engine.scheduler.running)
+        wait_until(lambda: client.engine.snapshot().running)
         with client.stream("POST", "/generate", json={"prompt": "a", "stream": True}) as response:
             assert next(response.iter_lines()) == ": ping"
 

@@ -58,7 +58,7 @@ def test_when_connections_are_all_busy_requests_get_a_429_and_health_its_answer(
         with ExitStack() as busy:
             for _ in range(18):
                 busy.enter_context(post_raw(client, ENDLESS))
-            wait_until(lambda: client.engine.waiting == 17)
+            wait_until(lambda: client.engine.snapshot().waiting == 17)
             for _ in range(5):
                 refused = on_a_new_connection(client, "/v1/models")
                 assert (refused.status_code, "retry-after" in refused.headers) == (429, True)

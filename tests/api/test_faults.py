@@ -104,9 +104,9 @@ def test_two_thousand_hang_ups_leave_nothing_behind(client, caplog):
 
 
 def test_an_engine_that_dies_fails_its_requests_and_the_process():
-    sabotage = "from gptserve.engine.decoding.sampler import Sampler as S; d = S.draw; "
+    sabotage = "from gptserve.engine.decoding.sampler import Sampler as S; d = S.spec; "
     sabotage += (
-        "S.draw = lambda self: d(self) if self.seed != 13 else 1 / 0; import gptserve.cli as c; c.main()"
+        "S.spec = lambda self: d(self) if self.seed != 13 else 1 / 0; import gptserve.cli as c; c.main()"
     )
     with server_process(command=[sys.executable, "-c", sabotage]) as (process, client):
         with client.stream(

@@ -14,6 +14,7 @@ from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from tests.api.test_openai import HELLO, MODEL, TOKENIZER
 from tests.engine.decoding.test_text import byte_level, sentencepiece_style
 from tests.support.clients import read_events
+from tests.support.guessing import always_guess
 from tests.support.models import reciting_model
 from tests.support.running import answer, open_engine, serving
 
@@ -240,15 +241,13 @@ def test_stop_token_ids_end_an_answer_even_past_an_ignored_eos(marking):
     assert (result.text, result.token_ids[-1], result.finish_reason) == ("123456", seven, "stop")
 
 
-@pytest.mark.parametrize("speculation", [False, True])
+@pytest.mark.parametrize("lookaheads", [None, always_guess])
 @pytest.mark.parametrize("least", [1, 7, 40])
-def test_no_end_is_sampled_before_min_tokens(request, least, speculation):
-    if speculation:
-        request.getfixturevalue("always_guess")
+def test_no_end_is_sampled_before_min_tokens(least, lookaheads):
     eos = TOKENIZER.id_of(END_OF_TEXT)
     model = replace(MODEL, defaults=MODEL.defaults.model_copy(update={"eos_ids": (eos,)}))
     options = {"seed": 1, "logit_bias": {eos: 50, 3: 40}, "stop_token_ids": [3]}
-    with open_engine(model, speculation=speculation) as engine:
+    with open_engine(model, lookaheads=lookaheads) as engine:
         *before, last = answer(engine, "hello", min_tokens=least, **options).token_ids
         free = answer(engine, "hello", seed=1, logit_bias={eos: -100, 3: -100}, max_new_tokens=least)
     assert (before, last) == (free.token_ids, eos)

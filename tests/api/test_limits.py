@@ -88,8 +88,8 @@ def test_a_connection_that_does_nothing_is_closed_and_a_slow_answer_is_not(clien
         for raw in (silent, half):
             with suppress(ConnectionResetError):
                 assert raw.recv(100) == b""
-        assert len(client.engine.scheduler.running) == 8
-    wait_until(lambda: not client.engine.scheduler.running)
+        assert client.engine.snapshot().running == 8
+    wait_until(lambda: not client.engine.snapshot().running)
     client.get("/health", headers={"Connection": "close"})
 
 
@@ -108,7 +108,7 @@ def test_ten_times_too_many_are_refused_before_any_work_and_the_admitted_are_unt
         )
         client.engine.runner.step = lambda chunks: release.wait(30) and step(chunks)
         admitted = [pool.submit(client.post, "/generate", json=SEEDED) for _ in range(4)]
-        wait_until(lambda: client.engine.waiting + len(client.engine.scheduler.running) == 4)
+        wait_until(lambda: client.engine.snapshot().waiting + client.engine.snapshot().running == 4)
         monkeypatch.setattr(admission, "prompt_ids", None)
         refused = [client.post("/generate", json=SEEDED) for _ in range(40)]
         release.set()
@@ -134,9 +134,9 @@ def test_more_answers_than_could_ever_fit_is_no_429():
 def test_a_request_for_many_endless_answers_does_not_starve_another(client):
     alone = client.post("/generate", json=SEEDED | {"max_new_tokens": 20}).json()
     with post_raw(client, ENDLESS | {"n": 128}, path=b"/v1/completions"):
-        wait_until(lambda: len(client.engine.scheduler.running) == 64)
+        wait_until(lambda: client.engine.snapshot().running == 64)
         assert client.post("/generate", json=SEEDED | {"max_new_tokens": 20}).json() == alone
-        assert client.engine.waiting >= 64
+        assert client.engine.snapshot().waiting >= 64
     wait_until(lambda: is_idle(client))
 
 

@@ -60,7 +60,7 @@ def test_streams_hang_ups_large_bodies_and_a_stopped_server(tmp_path):
 
         answers = [client.post("/generate", json=SEEDED).json() for _ in range(4)]
         assert answers == [answers[0]] * 4
-        assert all(server.engine.statistics.generated_tokens for server in servers)
+        assert all(server.engine.snapshot().statistics.generated_tokens for server in servers)
         assert client.post("/generate", content=b'{"prompt": "a"}'.ljust(4 << 20)).status_code == 200
 
         seen, steps = [], [server.engine.runner.step for server in servers]
@@ -76,7 +76,8 @@ def test_streams_hang_ups_large_bodies_and_a_stopped_server(tmp_path):
             seen.append(next(source.iter_sse()).json())
         wait_until(lambda: all(map(is_idle, servers)))
         assert (
-            sum(server.engine.statistics.generated_tokens for server in servers) < ENDLESS["max_new_tokens"]
+            sum(server.engine.snapshot().statistics.generated_tokens for server in servers)
+            < ENDLESS["max_new_tokens"]
         )
 
         servers[0].server.should_exit = True

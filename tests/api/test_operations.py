@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gptserve.api.observability import logs
 from tests.support.clients import ENDLESS, MODEL, is_idle, post_raw
+from tests.support.guessing import always_guess
 from tests.support.running import GPTSERVE, server_process, serving, wait_until
 
 
@@ -28,15 +29,15 @@ def scrape(client):
     }
 
 
-def test_metrics_add_up_to_what_clients_saw(always_guess):
-    with serving(MODEL, max_batch=1) as client:
+def test_metrics_add_up_to_what_clients_saw():
+    with serving(MODEL, max_batch=1, lookaheads=always_guess) as client:
         body = {"prompt": "a" * 70, "max_tokens": 20, "seed": 0}
         usages = [client.post("/generate", json=body).json()["usage"] for _ in range(3)]
         client.post("/generate", json={})
         client.get("/a-secret")
         seen = scrape(client)
         with post_raw(client, ENDLESS), post_raw(client, ENDLESS):
-            wait_until(lambda: client.engine.waiting == 1 and client.engine.scheduler.running)
+            wait_until(lambda: client.engine.snapshot().waiting == 1 and client.engine.snapshot().running)
             busy = scrape(client)
     assert (seen["prompt_tokens_total",], seen["generated_tokens_total",]) == (210, 60)
     assert seen["prefix_cache_hit_tokens_total",] == sum(usage["cached_tokens"] for usage in usages) == 128
@@ -57,7 +58,7 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(caplog):
         client.get("/v1/models/secret")
         client.get("/health")
         with post_raw(client, ENDLESS):
-            wait_until(lambda: client.engine.scheduler.running)
+            wait_until(lambda: client.engine.snapshot().running)
         wait_until(lambda: is_idle(client))
     lines = [
         logs.TextFormatter().format(r)

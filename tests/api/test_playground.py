@@ -81,7 +81,7 @@ def test_each_token_shows_its_own_text_however_events_group_them(page, size):
 
 
 def test_stop_ends_the_work(page, client, monkeypatch):
-    step, before = client.engine.runner.step, client.engine.statistics.generated_tokens
+    step, before = client.engine.runner.step, client.engine.snapshot().statistics.generated_tokens
     monkeypatch.setattr(client.engine.runner, "step", lambda chunks: time.sleep(0.1) or step(chunks))
     page.get_by_label("New tokens").fill("30000")
     page.get_by_role("button", name="Generate").click()
@@ -89,7 +89,7 @@ def test_stop_ends_the_work(page, client, monkeypatch):
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="Generate")).to_be_enabled()
     wait_until(lambda: client.get("/health").json()["running"] == 0)
-    assert client.engine.statistics.generated_tokens - before < 30000
+    assert client.engine.snapshot().statistics.generated_tokens - before < 30000
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
@@ -179,4 +179,4 @@ def test_another_sites_page_gets_work_done_only_if_it_is_allowed(browser, client
         assert page.evaluate(attempts, str(target.base_url.join("/generate"))) == (
             200 if allowed else "blocked"
         )
-        assert target.engine.statistics.prompt_tokens == 2 * allowed  # an image names no origin
+        assert target.engine.snapshot().statistics.prompt_tokens == 2 * allowed  # an image names no origin

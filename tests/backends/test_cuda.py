@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gptserve.backends.interface import Chunk, Draw
+from gptserve.backends.interface import Chunk, SampleSpec
 from gptserve.backends.selection import checked_cuda_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve_model.errors import GptserveError
@@ -62,7 +62,7 @@ def test_an_answer_is_the_same_in_any_bucket_chunked_and_preempted(dtype, monkey
         assert answers(engine, jobs) == alone
     with open_engine(MODEL, "cuda", dtype=dtype, limits={"step_tokens": 37, "blocks": 3}) as engine:
         assert answers(engine, jobs) == alone
-        assert engine.scheduler.preemptions > 0
+        assert engine.snapshot().preemptions > 0
 
 
 def test_narrow_and_wide_tiles_agree():
@@ -117,7 +117,9 @@ def test_a_step_is_one_small_copy_each_way_with_no_sync_and_no_allocation(monkey
     with open_runner(MODEL, "cuda") as runner:
         monkeypatch.setattr(recorder.Launch, "run", lambda _: None)  # the interpreter itself copies tensors
         with Watcher() as watcher:
-            runner.step([Chunk([1], 0, [0], [Draw(1.0, 5, 0.9, 0.0, 1, 2, None)]), Chunk([1, 2], 0, [1], [])])
+            runner.step(
+                [Chunk([1], 0, [0], [SampleSpec(1.0, 5, 0.9, 0.0, 1, 2, None)]), Chunk([1, 2], 0, [1], [])]
+            )
     assert [(name, non_blocking) for name, _, non_blocking in watcher.seen] == [
         ("aten.copy_.default", True)
     ] * 2

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from transformers.generation import logits_process as theirs
 
-from gptserve.backends.interface import Chunk, Draw
+from gptserve.backends.interface import Chunk, SampleSpec
 from gptserve.backends.noise import noise_key
 from tests.conftest import CUDA
 from tests.support.models import random_model
@@ -37,7 +37,9 @@ def exact_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 def draw_many(runner, keys, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     blocks, tokens = list(range(-(-50 // runner.capacity.block_size))), []
     for at in range(0, len(keys), 50):
-        draws = [Draw(1 / temperature, top_k, top_p, min_p, key, -1, None) for key in keys[at : at + 50]]
+        draws = [
+            SampleSpec(1 / temperature, top_k, top_p, min_p, key, -1, None) for key in keys[at : at + 50]
+        ]
         tokens += [pick.token for pick in runner.step([Chunk([0] * len(draws), 0, blocks, draws)])]
     return tokens
 

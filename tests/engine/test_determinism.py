@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.guessing import always_guess
 from tests.support.models import BIASES, LLAMA, random_model
 from tests.support.running import answer, answers, needs_gpu, open_engine
 
@@ -93,20 +94,22 @@ def test_preempted(case):
         room_for_two = 2 * one.runner.capacity.blocks
     with start(limits={"blocks": room_for_two}) as engine:
         assert answers(engine, JOBS) == alone
-        assert engine.scheduler.preemptions > 0
-        assert engine.scheduler.pool.used == 0
+        assert engine.snapshot().preemptions > 0
+        assert engine.snapshot().kv_blocks_used == 0
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 @pytest.mark.parametrize("sequences", [1, 3])
-def test_with_guesses(case, always_guess, sequences, prefix_cache):
+def test_with_guesses(case, sequences, prefix_cache):
     start, alone = case
-    with start(limits={"sequences": sequences, "blocks": 9}, prefix_cache=prefix_cache) as engine:
+    with start(
+        limits={"sequences": sequences, "blocks": 9}, prefix_cache=prefix_cache, lookaheads=always_guess
+    ) as engine:
         results = answers(engine, JOBS[:16])
         assert results == alone[:16]
-        assert 0 < engine.speculator.accepted < engine.speculator.guessed
+        assert 0 < engine.snapshot().guesses_accepted < engine.snapshot().tokens_guessed
         assert any(result.usage.cached_tokens for result in results) == prefix_cache
-        assert engine.scheduler.pool.used == 0
+        assert engine.snapshot().kv_blocks_used == 0
 
 
 def test_a_returned_seed_gives_the_answer_again():

@@ -3,7 +3,6 @@
 import errno
 import os
 import threading
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -154,8 +153,8 @@ def test_the_queue_is_bounded_and_cancelling_frees_it():
             endless(engine)
         for request in requests * 2:
             engine.cancel(request)
-        wait_until(lambda: not engine.scheduler.running and not engine.waiting)
-        assert engine.scheduler.pool.used == 0
+        wait_until(lambda: not engine.snapshot().running and not engine.snapshot().waiting)
+        assert engine.snapshot().kv_blocks_used == 0
         assert len(answer(engine, [1], max_new_tokens=3).token_ids) == 3
 
 
@@ -190,14 +189,10 @@ def test_a_hung_step_shows_in_the_status(monkeypatch):
         release.set()
 
 
-def test_a_prompt_beside_a_stream_is_cut_to_fit_the_pause(monkeypatch):
+def test_a_prompt_beside_a_stream_is_cut_to_fit_the_pause():
     clock, sizes = SimpleNamespace(now=0.0), []
-    monkeypatch.setattr(
-        engine_module, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=time.monotonic)
-    )
-    with open_engine(
-        random_model(context=2000), speculation=False, limits={"run_rows": 0, "step_tokens": 200}
-    ) as engine:
+    settings = {"lookaheads": lambda _: [], "limits": {"step_tokens": 200}}
+    with open_engine(random_model(context=2000), start=False, clock=lambda: clock.now, **settings) as engine:
         step = engine.runner.step
 
         def a_millisecond_a_token(chunks):
@@ -205,16 +200,17 @@ def test_a_prompt_beside_a_stream_is_cut_to_fit_the_pause(monkeypatch):
             clock.now += sum(sizes[-1]) / 1000
             return step(chunks)
 
+        def submit(prompt, new_tokens):
+            engine.submit(engine.prepare(prompt, GenerationOptions(max_new_tokens=new_tokens)))
+
         engine.runner.step = a_millisecond_a_token
-        answer(engine, [1] * 400, max_new_tokens=1)
-        assert sizes == [[200], [200]]  # with nobody waiting, the whole budget
-        stream = engine.prepare([1], GenerationOptions(max_new_tokens=1900))
-        gate = threading.Event()
-        engine.runner.step = lambda chunks: gate.wait(30) and a_millisecond_a_token(chunks)
-        engine.submit(stream)
-        wait_until(lambda: engine.scheduler.running)
-        prompt = engine.prepare([2] * 400, GenerationOptions(max_new_tokens=1))
-        engine.submit(prompt)
-        gate.set()
-        next(engine.follow(prompt, streaming=False))
+        submit([1] * 400, 1)
+        while engine.step():
+            pass
+        assert sizes == [[200], [200]]  # With nobody waiting, it gets the whole budget.
+        submit([1], 30)
+        engine.step()
+        submit([2] * 400, 1)
+        while engine.step():
+            pass
     assert 45 <= max(map(sum, sizes[2:])) <= 50

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gptserve.backends.reference.attention_maps import attention_maps
+from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
@@ -17,9 +18,9 @@ TOKENS = np.random.default_rng(0).integers(0, 67, 70).tolist()
 
 def score(engine, prompts, new_tokens=1):
     options = GenerationOptions(max_new_tokens=new_tokens, logprobs=0, seed=0)
-    requests = [engine.prepare_choices(prompt, options, 1, score=True)[0] for prompt in prompts]
+    requests = [engine.prepare(Prompt(prompt, scored=True), options) for prompt in prompts]
     run_together(engine, requests)
-    return [[entry.logprob for entry in request.prompt_logprobs[1:]] for request in requests]
+    return [[entry.logprob for entry in request.answer.prompt_logprobs[1:]] for request in requests]
 
 
 def test_a_long_prompt_is_scored_a_few_rows_of_logits_at_a_time(backend):
@@ -29,7 +30,7 @@ def test_a_long_prompt_is_scored_a_few_rows_of_logits_at_a_time(backend):
     ]
     with open_engine(model, backend, max_batch=8) as engine:
         draws, step = [], engine.runner.step
-        engine.runner.step = lambda chunks: draws.append(sum(len(c.draws) for c in chunks)) or step(chunks)
+        engine.runner.step = lambda chunks: draws.append(sum(len(c.specs) for c in chunks)) or step(chunks)
         assert score(engine, [tokens])[0] == pytest.approx(exact.tolist(), abs=2e-5)
     assert draws == [16, 14]
 
@@ -40,7 +41,7 @@ def test_scores_are_the_same_together_chunked_and_preempted():
         alone, blocks = score(engine, prompts), engine.runner.capacity.blocks
     with open_engine(model, max_batch=5, limits={"blocks": blocks + 1, "step_tokens": 11}) as engine:
         assert score(engine, prompts, new_tokens=30) == alone
-        assert engine.scheduler.preemptions > 0
+        assert engine.snapshot().preemptions > 0
 
 
 def first_layers_attention(model, tokens):

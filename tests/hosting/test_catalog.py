@@ -15,7 +15,7 @@ import httpx_sse
 import pytest
 
 from gptserve.backends.settings import RunnerSettings
-from gptserve.engine.time_slicer import Turns
+from gptserve.engine.time_slicer import TimeSlicer
 from gptserve.hosting import startup
 from gptserve.hosting import watcher as watching
 from gptserve.hosting.startup import open_catalog
@@ -218,7 +218,7 @@ def test_a_running_request_finishes_on_the_old_weights(client, tmp_path):
         wait_until(lambda: said(client) == "zzz")
         old = [engine for engine in client.catalog.running() if engine not in client.catalog.current()]
         assert 'gptserve_requests_running{model="first"} 1.0' in client.get("/metrics").text
-        wanted = old[0].scheduler.running[0].generated + 50
+        wanted = old[0].snapshot().statistics.generated_tokens + 50
         while len(text) < wanted:
             text += next(events).json()["text"]
     assert set(text) == {"a"}
@@ -255,18 +255,18 @@ def test_twenty_replacements_under_load_fail_nothing_and_leak_nothing(client, tm
 
 
 def test_engines_get_equal_time_whatever_their_steps_cost():
-    turns, spent, ready = Turns(), {0.001: 0.0, 0.05: 0.0}, threading.Barrier(2)
+    spent, ready = {0.001: 0.0, 0.05: 0.0}, threading.Barrier(2)
+    time_slicer = TimeSlicer(clock=lambda: sum(spent.values()))
 
     def work(cost):
-        turns.take(cost)
-        turns.give_back(cost, 0.0)
+        with time_slicer.turn(cost):
+            pass
         ready.wait()
         while sum(spent.values()) < 2:
-            turns.take(cost)
-            time.sleep(0)  # let the other ask
-            spent[cost] += cost
-            turns.give_back(cost, cost)
-        turns.leave(cost)
+            with time_slicer.turn(cost):
+                time.sleep(0)  # This lets the other ask.
+                spent[cost] += cost
+        time_slicer.leave(cost)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, spent))

@@ -14,7 +14,7 @@ from gptserve.api.intake import body as intake
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.options import GenerationOptions
-from gptserve.engine.time_slicer import Turns
+from gptserve.engine.time_slicer import TimeSlicer
 from tests.support.clients import MODEL, connect, post_raw
 from tests.support.running import open_runner, server_process, serving, wait_until
 
@@ -25,8 +25,11 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 def stuck():
     """An engine in the middle of a step, which lasts until `release` is set, and a clock to move."""
     stuck, stepping = SimpleNamespace(now=0.0, release=threading.Event()), threading.Event()
-    stuck.turns = Turns(clock=lambda: stuck.now)
-    with open_runner(MODEL) as runner, closing(Engine(MODEL.info, runner, turns=stuck.turns)) as stuck.engine:
+    stuck.time_slicer = TimeSlicer(clock=lambda: stuck.now)
+    with (
+        open_runner(MODEL) as runner,
+        closing(Engine(MODEL.info, runner, time_slicer=stuck.time_slicer).start()) as stuck.engine,
+    ):
         runner.step = lambda chunks, step=runner.step: (
             (stepping.set() or stuck.release.wait(30)) and step(chunks)
         )
@@ -47,7 +50,7 @@ def check_after(stuck, gaps, engine=None):
 def test_a_step_that_spans_a_pause_is_finished(stuck, gaps):
     check_after(stuck, gaps)
     stuck.release.set()
-    assert len(next(stuck.engine.follow(stuck.request, streaming=False)).token_ids) == 5
+    assert len(stuck.engine.wait_for(stuck.request).token_ids) == 5
 
 
 @pytest.mark.parametrize("period", [0.125, 10], ids=["server", "Ray"])
@@ -56,24 +59,29 @@ def test_a_step_that_is_watched_for_a_minute_has_hung(stuck, period):
     assert stuck.engine.status == "ok"
     check_after(stuck, [period])
     with pytest.raises(UnavailableError, match="failed"):
-        next(stuck.engine.follow(stuck.request, streaming=False))
+        stuck.engine.wait_for(stuck.request)
 
 
 def test_a_hang_in_a_model_that_is_warming_up_shows_in_those_that_it_holds_up(stuck):
-    with open_runner(MODEL) as runner, closing(Engine(MODEL.info, runner, turns=stuck.turns)) as served:
+    with (
+        open_runner(MODEL) as runner,
+        closing(Engine(MODEL.info, runner, time_slicer=stuck.time_slicer).start()) as served,
+    ):
         check_after(stuck, [10] * 8, served)
         assert served.status == "failed"
 
 
 def test_an_engine_is_not_made_to_sit_out_a_pause_that_fell_in_its_step():
-    turns = Turns()
-    for engine, seconds in (("other", 0.0), ("paused", 3600.0)):
-        turns.take(engine)
-        turns.give_back(engine, seconds)
-    for _ in range(20):
-        turns.take("other")
-        turns.give_back("other", 0.05)
-    waiter = threading.Thread(target=turns.take, args=["paused"], daemon=True)
+    clock = SimpleNamespace(now=0.0)
+    time_slicer = TimeSlicer(clock=lambda: clock.now)
+
+    def step(engine, seconds):
+        with time_slicer.turn(engine):
+            clock.now += seconds
+
+    for engine, seconds in [("other", 0.0), ("paused", 3600.0), *[("other", 0.05)] * 20]:
+        step(engine, seconds)
+    waiter = threading.Thread(target=step, args=["paused", 0.0], daemon=True)
     waiter.start()
     waiter.join(30)
     assert not waiter.is_alive()
@@ -90,17 +98,17 @@ def test_a_body_that_comes_during_a_pause_is_not_late(monkeypatch):
 
 
 def patched_server(code):
-    prelude = "import time, gptserve.cli; from gptserve.engine import engine, turns; "
-    prelude += "engine.STALL_SECONDS, turns.LONGEST_CHECK_GAP_SECONDS = 2, 0.2; "
+    prelude = "import time, gptserve.cli; from gptserve.engine import engine, time_slicer; "
+    prelude += "engine.STALL_SECONDS, time_slicer.MAX_CHECK_GAP_SECONDS = 2, 0.2; "
     return server_process(command=[sys.executable, "-c", f"{prelude}\n{code}\ngptserve.cli.main()"])
 
 
 STOP_IN_A_STEP = """
 import os, signal
-from gptserve.api import connection, server
+from gptserve.api.server import connection, process as server
 from gptserve.engine.decoding.sampler import Sampler
 connection.IDLE_SECONDS = server.IDLE_SECONDS = 2
-server.LONGEST_TICK_GAP_SECONDS, draw, signals = 0.2, Sampler.draw, [signal.SIGSTOP]
+server.LONGEST_TICK_GAP_SECONDS, draw, signals = 0.2, Sampler.spec, [signal.SIGSTOP]
 
 def stop_once(self):
     if self.seed == 13 and signals:
@@ -109,7 +117,7 @@ def stop_once(self):
         time.sleep(0.3)  # and after it
     return draw(self)
 
-Sampler.draw = stop_once
+Sampler.spec = stop_once
 """
 
 
@@ -132,8 +140,8 @@ def test_sigstop_costs_neither_a_stream_nor_a_request_that_comes_meanwhile():
 HANG_IN_A_POOL = """
 from concurrent.futures import ThreadPoolExecutor
 from gptserve.engine.decoding.sampler import Sampler
-draw, pool = Sampler.draw, ThreadPoolExecutor()
-Sampler.draw = lambda self: pool.submit(time.sleep, 600).result() if self.seed == 13 else draw(self)
+draw, pool = Sampler.spec, ThreadPoolExecutor()
+Sampler.spec = lambda self: pool.submit(time.sleep, 600).result() if self.seed == 13 else draw(self)
 """
 
 

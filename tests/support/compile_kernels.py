@@ -1,7 +1,7 @@
 """Compiles the GPU kernels for a chip that is not there, exactly as the runner would launch them.
 
-A program of its own, because the tests' process runs Triton's interpreter.
-Prints a JSON line for each distinct kernel. Usage: python -m tests.support.compile_kernels CAPABILITY DTYPE...
+A program of its own, because the tests' process runs Triton's interpreter. Prints a JSON line for each
+distinct kernel. Usage: python -m tests.support.compile_kernels CAPABILITY DTYPE...
 """
 
 import json

@@ -51,7 +51,7 @@ def readings(read):
 
 
 def running():
-    return readings(lambda engine: len(engine.scheduler.running))
+    return readings(lambda engine: engine.snapshot().running)
 
 
 def check_two_replicas(client):
@@ -61,7 +61,7 @@ def check_two_replicas(client):
         answers = list(pool.map(lambda _: client.post("/generate", json=SEEDED).json(), range(40)))
     assert answers == [answers[0]] * 40
     assert answers[0]["token_ids"] == expected.token_ids
-    generated = readings(lambda engine: engine.statistics.generated_tokens)
+    generated = readings(lambda engine: engine.snapshot().statistics.generated_tokens)
     assert len(generated) == 2 and min(generated) > 0 and sum(generated) == 40 * 200
     assert "gptserve_generated_tokens_total" in client.get("/metrics").text
     assert client.post("/generate", json=SEEDED, headers={"Authorization": ""}).status_code == 401

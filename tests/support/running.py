@@ -13,18 +13,21 @@ import numpy as np
 import pytest
 import torch
 
-from gptserve.api.server.process import Server, bind
+from gptserve.api.server.listener import bind
+from gptserve.api.server.process import Server
 from gptserve.api.settings import ServerSettings
-from gptserve.backends.interface import Chunk, Draw
+from gptserve.backends.interface import Chunk, SampleSpec
 from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.engine import Engine
+from gptserve.engine.lookahead.kinds import lookaheads_for
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.time_slicer import TimeSlicer
 from gptserve.hosting.catalog import Catalog
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a real GPU")
-GREEDY = Draw(0.0, 0, 1.0, 0.0, 0, -1, None)
+GREEDY = SampleSpec()
 GPTSERVE = [sys.executable, "-m", "gptserve"]
 
 
@@ -58,12 +61,34 @@ def all_logits(runner, tokens, chunk=32):
 
 
 @contextmanager
-def open_engine(model, backend="cpu", max_queue=None, limits=None, **settings):
-    """`limits` lowers fields of the runner's capacity."""
+def open_engine(
+    model,
+    backend="cpu",
+    max_queue=None,
+    limits=None,
+    lookaheads=None,
+    start=True,
+    clock=time.perf_counter,
+    **settings,
+):
+    """`limits` lowers fields of the runner's capacity, and `lookaheads(runner)` replaces the usual ones."""
     with open_runner(model, backend, **settings) as runner:
         runner.capacity = replace(runner.capacity, **limits or {})
-        speculation, threads = settings.get("speculation", True), settings.get("threads", 2)
-        with closing(Engine(model.info, runner, max_queue, None, speculation, threads)) as engine:
+        kinds = (
+            lookaheads(runner) if lookaheads else lookaheads_for(runner, settings.get("speculation", True))
+        )
+        threads, time_slicer = settings.get("threads", 2), TimeSlicer()
+        engine = Engine(
+            model.info,
+            runner,
+            kinds,
+            max_queue=max_queue,
+            threads=threads,
+            time_slicer=time_slicer,
+            clock=clock,
+        )
+        engine.time_slicer = time_slicer
+        with closing(engine.start() if start else engine):
             yield engine
 
 
@@ -74,15 +99,12 @@ def answers(engine, jobs):
 
 
 def run_together(engine, requests):
-    """Each as its own client. No step begins until all are in, however this thread is scheduled."""
-    engine._turns.take(holder := object())
-    try:
+    """Each in a group of its own. No step begins until all are in, however this thread is scheduled."""
+    with engine.time_slicer.turn("test"):
         for request in requests:
             engine.submit(request)
-    finally:
-        engine._turns.give_back(holder, 0)
-        engine._turns.leave(holder)
-    return [next(engine.follow(request, streaming=False)) for request in requests]
+    engine.time_slicer.leave("test")
+    return [engine.wait_for(request) for request in requests]
 
 
 def answer(engine, prompt, **options):

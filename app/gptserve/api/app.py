@@ -23,8 +23,8 @@ from gptserve.api.routes import chat as openai_chat
 from gptserve.api.routes import completions as openai_completions
 from gptserve.api.server.connection import RefuseWhenCrowded
 from gptserve.api.settings import ServerSettings
-from gptserve.api.streaming.loop_waker import Doorbell
-from gptserve.engine.engine import Status
+from gptserve.api.streaming.loop_waker import LoopWaker
+from gptserve.engine.snapshot import Status
 from gptserve.hosting.catalog import Catalog
 from gptserve.version import VERSION
 from gptserve_model.model import ModelInfo
@@ -56,7 +56,7 @@ class Health:
 def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.doorbell, app.state.workrooms = Doorbell(), Workrooms()
+        app.state.loop_waker, app.state.workrooms = LoopWaker(), Workrooms()
         yield
         app.state.workrooms.close()
 
@@ -117,18 +117,19 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> FastAPI:
 
 
 def _health(catalog: Catalog) -> Health:
-    engines, current = catalog.running(), catalog.current()
+    running = [engine.snapshot() for engine in catalog.running()]
+    current = [engine.snapshot() for engine in catalog.current()]
     counts = (
-        sum(len(engine.scheduler.running) for engine in engines),
-        sum(engine.waiting for engine in engines),
-        sum(engine.scheduler.pool.used for engine in engines),
+        sum(one.running for one in running),
+        sum(one.waiting for one in running),
+        sum(one.kv_blocks_used for one in running),
     )
     if not current:
         return Health("failed" if catalog.failed else "no_model", *counts, reason=catalog.why_empty())
-    statuses: list[Status] = ["failed"] if catalog.failed else [engine.status for engine in current]
+    statuses: list[Status] = ["failed"] if catalog.failed else [one.status for one in current]
     status = next((status for status in statuses if status != "ok"), statuses[0])
-    name, runner = current[0].model.name, current[0].runner
-    return Health(status, *counts, name, runner.device, runner.backend, runner.dtype)
+    default = current[0]
+    return Health(status, *counts, default.model, default.device, default.backend, default.dtype)
 
 
 def _card(model: ModelInfo) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The interface between the engine and a backend, and the plain data that crosses it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,58 +8,55 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve_model.arithmetic import ceil_div
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
 from gptserve_model.weights import Readable
 
-NO_TOKEN = -1  # what is picked when no logit is finite and allowed
-MIN_DRAWS = 16
+NO_TOKEN = -1  # This is sampled when no logit is both finite and allowed.
+MIN_SAMPLES = 16  # Even with --max-batch 1, a step has this many rows of logits for guesses and scoring.
 
 # A change to one token's logit: it is moved toward minus infinity by `penalty` (divided if it
 # is positive, multiplied if not), and then `shift` is added.
 ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("shift", np.float32)])
 
 
-class Draw(NamedTuple):
-    """How to pick one token. Filters apply in the order top-k, top-p, min-p, and keep ties."""
+class SampleSpec(NamedTuple):
+    """How to sample one token from a row of logits. The defaults take the likeliest.
 
-    sharpness: float  # 1 / temperature; 0 picks the likeliest token
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
-    noise_key: int
-    logprobs: int  # how many alternatives to report; -1 reports nothing
-    adjustments: NDArray[np.void] | None  # of ADJUSTMENT, each token at most once
-    allowed: NDArray[np.int32] | None = None  # a bit for each token, lowest first
-    forced: int = NO_TOKEN  # a token to score, in place of picking one
+    Adjustments and the mask apply first, and then temperature, top-k, top-p and min-p. Filters keep ties.
+    """
+
+    inverse_temperature: float = 0.0  # 0 takes the likeliest token.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise_key: int = 0
+    logprobs: int = -1  # This many alternatives are reported, and -1 reports nothing.
+    adjustments: NDArray[np.void] | None = None  # These are ADJUSTMENTs, with each token at most once.
+    allowed: NDArray[np.int32] | None = None  # This mask has a bit for each token, lowest first.
+    forced: int = NO_TOKEN  # This token is scored, and none is sampled.
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. The KV of all its earlier positions is in `blocks`."""
+    """Consecutive tokens of one request. The KV of all its earlier positions is in `blocks`."""
 
     tokens: Sequence[int]
-    position: int  # of the first token
-    blocks: Sequence[int]  # with room for these tokens too
-    draws: Sequence[Draw]  # one for each of the last len(draws) tokens
-    # Noise keys for a run: further tokens, each fed the pick before it and drawn as the last draw is.
-    # All runs of a step stay inside the context, or else all its chunks are windows that slide equally far.
-    run: Sequence[int] = ()
+    position: int  # This is the first token's.
+    blocks: Sequence[int]  # They have room for these tokens too.
+    specs: Sequence[SampleSpec]  # Each of the last len(specs) tokens gets logits, and one of these.
+    # A run samples one more token for each of these noise keys, as the last spec says, and each time feeds in
+    # the token that it sampled before. All runs of a step stay inside the context, or else all its chunks are
+    # whole cropped windows that move equally far.
+    run_keys: Sequence[int] = ()
 
 
-class Pick(NamedTuple):
-    """A drawn token. Log-probabilities are the model's own, before adjustments and filters."""
+class SampledToken(NamedTuple):
+    """The answer to a `SampleSpec`. Log-probabilities are the model's own, before adjustments and filters."""
 
     token: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
-
-
-def split(picks: list[Pick], chunks: Sequence[Chunk]) -> Iterator[list[Pick]]:
-    """Each chunk's own picks."""
-    end = 0
-    for chunk in chunks:
-        start, end = end, end + len(chunk.draws) + len(chunk.run)
-        yield picks[start:end]
 
 
 @dataclass(frozen=True)
@@ -74,14 +71,17 @@ class Capacity:
     run_rows: int = 0  # that the runs of one step may compute; 0 if the backend has no runs
 
     @property
-    def draws(self) -> int:
-        """In one step. Even the smallest batch has room for checking drafts."""
-        return max(self.sequences, MIN_DRAWS)
+    def samples(self) -> int:
+        """The rows of logits in one step, which is the most specs that its chunks may have."""
+        return max(self.sequences, MIN_SAMPLES)
 
     @property
     def tokens(self) -> int:
         """That the KV pool can hold."""
         return self.blocks * self.block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.block_size)
 
     @classmethod
     def plan(
@@ -101,13 +101,15 @@ class Capacity:
             raise GptserveError(
                 f"--kv-memory is too small: one block of this model takes {block_bytes} bytes"
             )
-        blocks = min(settings.max_batch * -(-config.context // block_size), settings.kv_memory // block_bytes)
+        blocks = min(
+            settings.max_batch * ceil_div(config.context, block_size), settings.kv_memory // block_bytes
+        )
         cached = max(1, settings.prefix_cache_memory // block_bytes) if lazy_pool else blocks
-        step_tokens = max(step_tokens, 2 * settings.max_batch, MIN_DRAWS)
+        step_tokens = max(step_tokens, 2 * settings.max_batch, MIN_SAMPLES)
         return cls(block_size, blocks, settings.max_batch, step_tokens, cached * settings.prefix_cache)
 
 
-Step = Callable[[Sequence[Chunk]], list[Pick]]
+Step = Callable[[Sequence[Chunk]], list[SampledToken]]
 
 
 class Runner(Protocol):
@@ -117,12 +119,14 @@ class Runner(Protocol):
     device: str
     dtype: DtypeName
     capacity: Capacity
+    batch_invariant: bool  # A row's result is the same to the bit, whatever else is in its step.
+    draft_pays: bool  # A draft from `make_draft` is expected to speed this model up.
     read_back: Readable  # the serving weights as they are held, for any thread
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        """Compute and store the chunks' KV, and answer their draws and runs in order."""
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
+        """Compute and store the chunks' KV, and return a token for each spec and each run key, in order."""
 
-    def drafter(self) -> Step | None:
+    def make_draft(self) -> Step | None:
         """Make a cheaper, inexact `step` over the same KV pool, if the backend has one for this model."""
 
     def logits(self) -> NDArray[np.float32]:

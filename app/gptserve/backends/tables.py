@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.interface import ADJUSTMENT, Capacity, Chunk, Pick
+from gptserve.backends.interface import ADJUSTMENT, Capacity, Chunk, SampledToken
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import ModelConfig
 
@@ -34,7 +34,7 @@ DRAW = np.dtype(
         ("adjustment_count", WORD),
         ("allowed", WORD),  # where its mask is in `lists`, or -1
         ("forced", WORD),
-        ("sharpness", np.float32),
+        ("inverse_temperature", np.float32),
         ("top_p", np.float32),
         ("min_p", np.float32),
         ("pick", WORD),  # where its answer goes; those of its run follow
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def plan(cls, config: ModelConfig, capacity: Capacity, rows: int, span_rows: int) -> "Layout":
-        sequences, draws = min(rows, capacity.sequences), min(rows, capacity.draws)
+        sequences, draws = min(rows, capacity.sequences), min(rows, capacity.samples)
         spans = min(rows, 2 * sequences + rows // span_rows)
         listed = -(-config.context // capacity.block_size) + config.vocab_size * words_in(ADJUSTMENT)
         listed += -(-config.vocab_size // 32)
@@ -121,7 +121,7 @@ class StepTables:
                 row, position = row + stop - position, stop
             blocks += chunk_blocks
             for row, draw in enumerate(chunk_draws, len(tokens) - len(chunk_draws)):
-                sharpness, top_k, top_p, min_p, key, logprobs, changes, allowed, forced = draw
+                inverse_temperature, top_k, top_p, min_p, key, logprobs, changes, allowed, forced = draw
                 changes_at, count, allowed_at = listed, 0, -1
                 if changes is not None:
                     count, listed = len(changes), listed + len(changes) * words_in(ADJUSTMENT)
@@ -131,7 +131,19 @@ class StepTables:
                     views["lists"][allowed_at:listed] = allowed
                 lists, later = (changes_at, count, allowed_at), len(run) if row == len(tokens) - 1 else 0
                 draws.append(
-                    (key, row, top_k, logprobs, *lists, forced, sharpness, top_p, min_p, len(scored), later)
+                    (
+                        key,
+                        row,
+                        top_k,
+                        logprobs,
+                        *lists,
+                        forced,
+                        inverse_temperature,
+                        top_p,
+                        min_p,
+                        len(scored),
+                        later,
+                    )
                 )
                 if later:
                     views["keys"][len(scored) : len(scored) + later] = run
@@ -147,15 +159,17 @@ class StepTables:
         self.row_count, self.draw_count, self._scored = len(tokens), len(draws), scored
         return int(self.layout.sections["lists"].start) + listed
 
-    def read(self, picks: NDArray[np.void]) -> list[Pick]:
+    def read(self, picks: NDArray[np.void]) -> list[SampledToken]:
         """The answers to the draws that were last filled in, from a table of PICK."""
         tokens = picks["token"][: len(self._scored)].tolist()
         return [
-            _scored(picks[row].item()) if self._scored[row] else Pick(token)
+            _scored(picks[row].item()) if self._scored[row] else SampledToken(token)
             for row, token in enumerate(tokens)
         ]
 
 
-def _scored(pick: Any) -> Pick:
+def _scored(pick: Any) -> SampledToken:
     token, logprob, count, tokens, logprobs = pick
-    return Pick(token, logprob, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)))
+    return SampledToken(
+        token, logprob, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True))
+    )

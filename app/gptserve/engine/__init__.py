@@ -1,1 +1,1 @@
-"""From requests to tokens: admission, scheduling, and text output. It holds no tensors."""
+"""From requests to tokens, by continuous batching. The engine holds no tensors: a backend's runner does."""

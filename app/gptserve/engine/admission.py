@@ -1,10 +1,10 @@
-"""Checks everything about a request that can be known before its first token."""
+"""Admission: tokenizes a prompt, and checks all that can be known of a request before its first token."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from gptserve.backends.interface import Capacity
+from gptserve.engine.decoding.answer import Answer, Prompt
 from gptserve.engine.decoding.grammar.constraint import Grammars
 from gptserve.engine.decoding.sampler import end_ids
 from gptserve.engine.errors import ContextLengthError, InvalidRequestError
@@ -13,15 +13,7 @@ from gptserve.engine.request import Request
 from gptserve_model.errors import TextError
 from gptserve_model.model import ModelInfo
 
-MAX_REPORTED = 200_000  # log-probabilities in one answer; writing more would hold up other streams
-
-
-@dataclass(frozen=True)
-class ChatPrompt:
-    """A rendered conversation. Unless it ends inside a message, its answer is a `new_turn`."""
-
-    ids: list[int]
-    new_turn: bool
+MAX_REPORTED_LOGPROBS = 200_000  # Writing more than this in one response would hold up other streams.
 
 
 class Admission:
@@ -30,28 +22,28 @@ class Admission:
     def __init__(self, model: ModelInfo, capacity: Capacity) -> None:
         self._model, self._capacity, self._grammars = model, capacity, Grammars(model)
 
-    def prepare(self, prompt: Any, options: GenerationOptions, choices: int, score: bool) -> list[Request]:
+    def prepare(self, prompt: Any, options: GenerationOptions, choices: int) -> list[Request]:
+        """A request for each choice. The prompt is text, token ids or a ready `Prompt`."""
         model = self._model
-        if isinstance(prompt, ChatPrompt):
-            param, ids, new_turn = "messages", prompt.ids, prompt.new_turn
-        else:
-            param, ids, new_turn = "prompt", prompt_ids(model, prompt), False
+        if not isinstance(prompt, Prompt):
+            prompt = Prompt(prompt_ids(model, prompt))
         self._check_options(options)
-        limit = self._limit(param, len(ids), options, choices, score)
-        reported = choices * (limit + score * len(ids))
-        if options.logprobs is not None and reported * (options.logprobs + 1) > MAX_REPORTED:
-            raise InvalidRequestError("logprobs", f"tokens x (logprobs + 1) must be at most {MAX_REPORTED}")
+        limit = self._limit(prompt, options, choices)
+        reported = choices * (limit + prompt.scored * len(prompt.ids))
+        if options.logprobs is not None and reported * (options.logprobs + 1) > MAX_REPORTED_LOGPROBS:
+            raise InvalidRequestError(
+                "logprobs", f"tokens x (logprobs + 1) must be at most {MAX_REPORTED_LOGPROBS}"
+            )
 
         constraint = None
-        if options.json_schema is not None or options.regex is not None:
+        if options.has_grammar:
             constraint = self._grammars.compile(options.json_schema, options.regex)
-            limit = 0 if constraint.complete else limit
-        requests = [
-            Request(model, ids, options, limit, choice, constraint and constraint.copy(), new_turn)
-            for choice in range(choices)
-        ]
-        for request in requests if score else ():
-            request.score_prompt()
+            if constraint.complete:  # Only the empty text matches it.
+                limit = 0
+        requests = []
+        for choice in range(choices):
+            answer = Answer(model, prompt, options, limit, choice, constraint and constraint.copy())
+            requests.append(Request(prompt.ids, model.config.context, answer, options.cache_salt))
         return requests
 
     def _check_options(self, options: GenerationOptions) -> None:
@@ -69,7 +61,7 @@ class Admission:
             )
         if allowed is None:
             return
-        if options.json_schema is not None or options.regex is not None:
+        if options.has_grammar:
             raise InvalidRequestError("allowed_token_ids", "it cannot be combined with a schema or a regex")
         usable = model.tokenizer.ids.intersection(allowed) if model.tokenizer else frozenset(allowed)
         if not usable:
@@ -77,45 +69,49 @@ class Admission:
         if options.min_tokens and usable <= end_ids(model, options):
             raise InvalidRequestError("min_tokens", "each of allowed_token_ids ends the answer")
 
-    def _limit(self, param: str, prompt: int, options: GenerationOptions, choices: int, score: bool) -> int:
-        """The most tokens to generate, after a prompt of this length."""
-        context, limit = self._model.config.context, options.max_new_tokens
+    def _limit(self, prompt: Prompt, options: GenerationOptions, choices: int) -> int:
+        """The most tokens to generate."""
+        length, context, limit = len(prompt.ids), self._model.config.context, options.max_new_tokens
         stops = (options.on_context_full or self._model.defaults.on_context_full) == "stop"
-        if prompt > context and (stops or score):
-            raise too_long(param, prompt, context, score)
+        if stops or prompt.scored:
+            check_fits_context(prompt, context)
         if limit == NO_LIMIT:
-            # A sliding answer has no natural end, so it gets as many tokens as the context holds.
-            stops = options.on_context_full != "slide" and prompt <= context
-            limit = min(
-                max(context, options.min_tokens), self._longest_answer(prompt, options, choices, score)
-            )
-        if stops:  # harnesses ask for one token with a scored prompt, and drop the last entry unseen
-            limit = min(limit, max(context - prompt, score))
+            # An answer that slides has no natural end, so it gets as many tokens as the context holds.
+            stops = options.on_context_full != "slide" and length <= context
+            limit = min(max(context, options.min_tokens), self._longest_answer(prompt, options, choices))
+        if stops:  # Harnesses ask for one token with a scored prompt, and drop the last entry unseen.
+            limit = min(limit, max(context - length, prompt.scored))
 
         # The last new token is never fed back, so it needs no room.
-        needed, room = min(prompt + max(0, limit - 1), context), self._capacity.tokens
-        if (limit or score) and needed > room:
+        needed, room = min(length + max(0, limit - 1), context), self._capacity.tokens
+        if (limit or prompt.scored) and needed > room:
             raise InvalidRequestError(
-                param if min(prompt, context) > room else "max_new_tokens",
+                prompt.field if min(length, context) > room else "max_new_tokens",
                 f"the request needs KV cache for {needed} tokens and there is room for {room}; "
                 "ask for less, or raise --kv-memory",
             )
         return limit
 
-    def _longest_answer(self, prompt: int, options: GenerationOptions, choices: int, score: bool) -> int:
+    def _longest_answer(self, prompt: Prompt, options: GenerationOptions, choices: int) -> int:
         """As many tokens as the server's own limits allow."""
         longest = MAX_NEW_TOKENS
         if options.logprobs is not None:
-            longest = min(longest, MAX_REPORTED // (choices * (options.logprobs + 1)) - score * prompt)
+            reportable = MAX_REPORTED_LOGPROBS // (choices * (options.logprobs + 1))
+            longest = min(longest, reportable - prompt.scored * len(prompt.ids))
         if self._capacity.tokens < self._model.config.context:
-            longest = min(longest, self._capacity.tokens - prompt + 1)
+            longest = min(longest, self._capacity.tokens - len(prompt.ids) + 1)
         return max(1, longest)
 
 
-def too_long(param: str, tokens: int, context: int, score: bool = False) -> ContextLengthError:
-    advice = "a prompt is never cropped to be scored" if score else 'or set on_context_full to "slide"'
-    return ContextLengthError(
-        param, f"it has {tokens} tokens and the model's context is {context}; shorten it, {advice}"
+def check_fits_context(prompt: Prompt, context: int) -> None:
+    if len(prompt.ids) <= context:
+        return
+    advice = (
+        "a prompt is never cropped to be scored" if prompt.scored else 'or set on_context_full to "slide"'
+    )
+    raise ContextLengthError(
+        prompt.field,
+        f"it has {len(prompt.ids)} tokens and the model's context is {context}; shorten it, {advice}",
     )
 
 

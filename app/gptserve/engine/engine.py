@@ -1,107 +1,157 @@
-"""The engine's thread: takes in requests, steps the batch, and delivers each token."""
+"""One model's engine: the step (plan, run, commit), the thread that repeats it, and the way in and out."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from queue import Empty, SimpleQueue
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Literal, Self
 
-from gptserve.backends.interface import Runner, split
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve.backends.interface import Runner
+from gptserve.backends.reference.attention_maps import attention_maps
 from gptserve.engine.admission import Admission
-from gptserve.engine.decoding.output_processor import Acceptor
+from gptserve.engine.decoding.answer import is_last
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
-from gptserve.engine.lookahead.runs import add_runs
-from gptserve.engine.lookahead.speculation import Speculator
 from gptserve.engine.options import GenerationOptions
-from gptserve.engine.request import Request
+from gptserve.engine.plan import Lookahead
+from gptserve.engine.request import Request, RequestGroup
 from gptserve.engine.results import Completion, Delta
-from gptserve.engine.scheduling.scheduler import Client, Scheduler
-from gptserve.engine.snapshot import Statistics
-from gptserve.engine.time_slicer import Turns
+from gptserve.engine.scheduling.scheduler import Scheduler
+from gptserve.engine.snapshot import EngineSnapshot, Statistics, Status
+from gptserve.engine.time_slicer import TimeSlicer
 from gptserve_model.chat.prompts import ChatPrompts
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
-STALL_SECONDS = 60.0  # No healthy step takes this long, unless the whole process is paused.
-PAUSE_SECONDS = 0.05  # that a step may take when it has prompts to read and streams that wait
-
-Status = Literal["ok", "stalled", "stopped", "failed"]
+STALL_SECONDS = 60.0  # Steps are planned to take a tenth of a second, so one that takes this long has hung.
 
 
 class Engine:
-    """The public methods may be called from any thread."""
+    """Batches requests for one runner.
+
+    `start` gives it a thread that calls `step` while there is work; without one, call `step` yourself. The
+    other methods may be called from any thread. They reach the scheduler only as commands in a queue, which
+    is read between steps.
+    """
 
     def __init__(
         self,
         model: ModelInfo,
         runner: Runner,
+        lookaheads: Sequence[Lookahead] = (),
+        *,
         max_queue: int | None = None,
-        turns: Turns | None = None,
-        speculation: bool = True,
         threads: int = 1,
+        time_slicer: TimeSlicer | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.model, self.runner = model, runner
-        self.scheduler: Scheduler[Request] = Scheduler(runner.capacity)
-        self.statistics = Statistics()
         self.chat = ChatPrompts(model)
         self.on_failure: Callable[[], None] = lambda: None
-        self._admission, self._acceptor = Admission(model, runner.capacity), Acceptor(threads)
-        self._max_queue, self._turns = max_queue, turns or Turns()
-        self._inbox: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
-        self.speculator = None
-        if speculation and runner.backend != "reference":  # there, guesses would change an answer's last bits
-            inbox = self._inbox
-            self.speculator = Speculator(runner, self.scheduler, hurry=lambda: not inbox.empty())
-        self._lock = threading.Lock()  # over the next two
+        self._admission = Admission(model, runner.capacity)
+        self._scheduler = Scheduler(runner.capacity, lookaheads, threads)
+        self._statistics = Statistics()
+        self._max_queue, self._time_slicer, self._clock = max_queue, time_slicer or TimeSlicer(), clock
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._suspended: set[Request] = set()  # These are unfinished, but out of the scheduler.
+        self._process = os.getpid()
+        self._thread: threading.Thread | None = None
+
+        self._lock = threading.Lock()  # It guards the next two.
         self._unfinished: set[Request] = set()
         self._ended: Literal["stopped", "failed"] | None = None
-        self._suspended: set[Request] = set()  # unfinished, but out of the scheduler
-        self._process = os.getpid()
+
+    def step(self) -> bool:
+        """Advance the batch by one forward pass. Returns False if there was nothing to do."""
+        while not self._commands.empty():
+            self._commands.get()()
+        if self._ended or not self._scheduler.has_work:
+            return False
+
+        plan = self._scheduler.plan(self._clock(), hurry=lambda: not self._commands.empty())
+        chunks = plan.chunks()
+        started = self._clock()
+        sampled = self.runner.step(chunks)
+        now = self._clock()
+        outputs = self._scheduler.commit(plan, sampled, now - started)
+
+        self._statistics.batch_size.observe(len(chunks))
+        for request, output in outputs:
+            if isinstance(output, Delta):
+                self._count(request, len(output.token_ids), now)
+            if is_last(output):  # It is forgotten first, so that whoever sees its end finds its place free.
+                self._forget(request)
+            request.mailbox.put(output)
+        return True
+
+    def warm_up(self) -> None:
+        """Take one short request down the real path, so that a model which cannot run fails at once."""
+        request = self.prepare([0, 0], GenerationOptions(max_new_tokens=2, on_context_full="slide"))
+        self.submit(request)
+        self.wait_for(request)
+        self._statistics = Statistics()
+
+    def start(self) -> Self:
         self._thread = threading.Thread(target=self._run, name="gptserve-engine", daemon=True)
         self._thread.start()
+        return self
+
+    def stop(self) -> None:
+        """Fail the unfinished requests after the current step, and end the threads."""
+        self._commands.put(partial(self._end, "stopped"))
+
+    def close(self) -> None:
+        """`stop`, and wait for it, unless the engine hangs."""
+        self.stop()
+        if self._thread is None:
+            self._shut_down()
+        elif threading.current_thread() is not self._thread and self._ended != "failed":
+            self._thread.join(STALL_SECONDS)
 
     def prepare(self, prompt: Any, options: GenerationOptions) -> Request:
-        """A checked request, not yet started. Takes time in proportion to the prompt."""
+        """A checked request, not yet started. It takes time in proportion to the prompt."""
         return self.prepare_choices(prompt, options, 1)[0]
 
-    def prepare_choices(
-        self, prompt: Any, options: GenerationOptions, count: int, score: bool = False
-    ) -> list[Request]:
-        """Requests for `count` different answers. With `score`, each also scores the prompt."""
+    def prepare_choices(self, prompt: Any, options: GenerationOptions, count: int) -> list[Request]:
+        """Requests for `count` different answers to text, token ids or a `Prompt`."""
         self._refuse_after_fork()
-        return self._admission.prepare(prompt, options, count, score)
+        return self._admission.prepare(prompt, options, count)
 
     def submit(self, *requests: Request) -> None:
-        """Start one client's requests, all or none. Their output arrives in their mailboxes."""
+        """Start a group of requests, all or none. Their output arrives in their mailboxes."""
         self._refuse_after_fork()
-        now, client = time.perf_counter(), Client()
+        now, group = self._clock(), RequestGroup()
         with self._lock:
             self.check_room(len(requests))
             for request in requests:
-                if answer := request.empty_answer():
-                    request.mailbox.put(answer)
+                if completion := request.answer.without_computing():
+                    request.mailbox.put(completion)
                     continue
-                request.last_output, request.client = now, client
+                request.last_output_time, request.group = now, group
                 self._unfinished.add(request)
-                self._inbox.put((self.scheduler.waiting.append, request))
+                self._commands.put(partial(self._scheduler.add, request))
 
     def check_room(self, count: int) -> None:
         """Raise what submitting this many requests now would raise."""
         if self._ended:
-            raise self._ending()
+            raise self._unavailable()
         if self._max_queue is None:
             return
-        if count > (places := self.runner.capacity.sequences + self._max_queue):
+        places = self.runner.capacity.sequences + self._max_queue
+        if count > places:
             raise InvalidRequestError(
                 "n", f"this server's --max-batch and --max-queue hold {places} answers in all"
             )
         if len(self._unfinished) + count > places:
             raise QueueFullError(f"the batch and the queue of {self._max_queue} are full; try again")
 
-    def follow(self, request: Request, streaming: bool) -> Iterator[Delta]:
-        """Block for a submitted request's deltas. Unless `streaming`, the only one is the whole answer."""
+    def follow(self, request: Request, streaming: bool = True) -> Iterator[Delta]:
+        """Block for a submitted request's deltas, and cancel it if they are not read to the end."""
         arrived = threading.Event()
         request.mailbox.listen(lambda _: arrived.set(), streaming)
         try:
@@ -115,29 +165,34 @@ class Engine:
         finally:
             self.cancel(request)
 
+    def wait_for(self, request: Request) -> Completion:
+        """Block for a submitted request's whole answer."""
+        (completion,) = self.follow(request, streaming=False)
+        assert isinstance(completion, Completion)
+        return completion
+
     def cancel(self, request: Request) -> None:
-        """Stop work on a request by the next step. Harmless if it has ended or never began."""
+        """Stop work on a request by the next step. It is harmless if the request has ended or never began."""
         if request in self._unfinished:
-            self._inbox.put((self._retire, request))
+            self._commands.put(partial(self._cancel, request))
 
     def suspend(self, request: Request) -> None:
-        """Stop work on a request and free its memory, but keep its place in its answer for `resume`."""
+        """Stop work on a request and free its blocks, but keep its answer so far for `resume`."""
         if request in self._unfinished:
-            self._inbox.put((self._suspend, request))
+            self._commands.put(partial(self._suspend, request))
 
     def resume(self, request: Request) -> None:
         """Go on with a suspended request. As after a preemption, its answer does not change."""
-        self._inbox.put((self._resume, request))
+        self._commands.put(partial(self._resume, request))
 
-    def stop(self) -> None:
-        """Fail the unfinished requests after the current step, and end the threads."""
-        self._inbox.put(None)
+    def attention_maps(self, tokens: list[int], layers: list[int], heads: list[int]) -> NDArray[np.float32]:
+        """[layer, head, query, key], computed on the caller's thread, outside the engine's steps."""
+        return attention_maps(self.model.config, self.runner, tokens, layers, heads)
 
-    def close(self) -> None:
-        """`stop`, and wait for it."""
-        self.stop()
-        if threading.current_thread() is not self._thread and self._ended != "failed":
-            self._thread.join(STALL_SECONDS)
+    @property
+    def status(self) -> Status:
+        """A hang shows only to a caller who asks regularly, because that tells it from a pause."""
+        return self._ended or ("stalled" if self._time_slicer.held_seconds() > STALL_SECONDS else "ok")
 
     def fail_if_stalled(self) -> None:
         """A hung step cannot be interrupted, so give up on the engine and tell everyone who waits."""
@@ -145,30 +200,44 @@ class Engine:
             log.error("The engine failed: one step has taken over %g s.", STALL_SECONDS)
             self._end("failed")
 
-    @property
-    def status(self) -> Status:
-        """A hang shows only to a caller who asks regularly, because that tells it from a pause."""
-        return self._ended or ("stalled" if self._turns.held_seconds() > STALL_SECONDS else "ok")
-
-    @property
-    def waiting(self) -> int:
-        return max(0, len(self._unfinished) - len(self._suspended) - len(self.scheduler.running))
+    def snapshot(self) -> EngineSnapshot:
+        scheduler, runner = self._scheduler, self.runner
+        running = len(scheduler.running)
+        return EngineSnapshot(
+            model=self.model.name,
+            device=runner.device,
+            backend=runner.backend,
+            dtype=runner.dtype,
+            status=self.status,
+            running=running,
+            waiting=max(0, len(self._unfinished) - len(self._suspended) - running),
+            kv_blocks=runner.capacity.blocks,
+            kv_blocks_used=scheduler.kv_cache.pool.used,
+            kv_blocks_cached=scheduler.kv_cache.pool.cached,
+            preemptions=scheduler.preemptions,
+            tokens_guessed=scheduler.tokens_guessed,
+            guesses_accepted=scheduler.guesses_accepted,
+            statistics=self._statistics.copy(),
+        )
 
     def _run(self) -> None:
         try:
-            while not self._ended and self._read_inbox():
-                self._turns.take(self)
-                started = time.monotonic()
-                try:
-                    self._step()
-                finally:
-                    self._turns.give_back(self, time.monotonic() - started)
+            while not self._ended:
+                if self._scheduler.has_work:
+                    with self._time_slicer.turn(self):
+                        self.step()
+                else:
+                    self._time_slicer.leave(self)
+                    self._commands.get()()  # This is where an idle engine sleeps.
         except BaseException:  # A panic in a library that is written in Rust is no Exception.
             log.exception("The engine failed.")
             self._end("failed")
-        self._turns.leave(self)
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        self._time_slicer.leave(self)
         self._end("stopped")
-        self._acceptor.close()
+        self._scheduler.close()
         self.runner.close()
 
     def _end(self, how: Literal["stopped", "failed"]) -> None:
@@ -179,71 +248,36 @@ class Engine:
             self._ended = how
             unfinished, self._unfinished = self._unfinished, set()
         for request in unfinished:
-            request.mailbox.put(self._ending())
+            request.mailbox.put(self._unavailable())
         if how == "failed":
             self.on_failure()
 
-    def _read_inbox(self) -> bool:
-        """Apply arrivals and cancellations, sleeping while there is no work. False means stop."""
-        while True:
-            if idle := not (self.scheduler.running or self.scheduler.waiting):
-                self._turns.leave(self)
-            try:
-                message = self._inbox.get(block=idle)
-            except Empty:
-                return True
-            if message is None:
-                return False
-            action, request = message
-            action(request)
-
-    def _step(self) -> None:
-        started = time.perf_counter()
-        plan = self._acceptor.ration(self.scheduler.schedule(), started)
-        requests = [request for request, _ in plan]
-        chunks = [request.next_chunk(count) for request, count in plan]
-        if with_runs := add_runs(self.scheduler, self.runner.capacity, requests, chunks):
-            chunks, picks = with_runs, self.runner.step(with_runs)
-        elif self.speculator and all(count == 1 and not request.gap for request, count in plan):
-            chunks, picks = self.speculator.step(requests, chunks)
+    def _count(self, request: Request, new_tokens: int, now: float) -> None:
+        answer, seconds = request.answer, now - request.last_output_time
+        request.last_output_time = now
+        if new_tokens == answer.length:
+            self._statistics.count_first(answer.prompt_tokens, answer.cached_tokens or 0, new_tokens, seconds)
         else:
-            picks = self.runner.step(chunks)
-        now = time.perf_counter()
-        if (tokens := sum(count for _, count in plan)) - len(plan) >= self.runner.capacity.block_size - 1:
-            self.scheduler.tokens_beside_streams = int(tokens * PAUSE_SECONDS / (now - started))
-        self.statistics.batch_size.observe(len(chunks))
-        for request, output in self._acceptor.accept(requests, chunks, split(picks, chunks)).items():
-            if output:
-                if isinstance(output, Delta):
-                    self._count(request, len(output.token_ids), now)
-                if type(output) is not Delta:
-                    self._retire(request)  # first, so that whoever sees the end finds nothing left behind
-                request.mailbox.put(output)
+            self._statistics.count_more(new_tokens, seconds)
 
-    def _count(self, request: Request, tokens: int, now: float) -> None:
-        waited, request.last_output = now - request.last_output, now
-        if tokens == request.generated:
-            self.statistics.count_start(request.prompt_tokens, request.tokens_cached or 0, tokens, waited)
-        else:
-            self.statistics.count_more(tokens, waited)
+    def _forget(self, request: Request) -> None:
+        with self._lock:
+            self._unfinished.discard(request)
 
-    def _retire(self, request: Request) -> None:
-        if request in self._unfinished:
-            if request not in self._suspended:
-                self.scheduler.remove(request)
-            self._suspended.discard(request)
-            with self._lock:
-                self._unfinished.discard(request)
+    def _cancel(self, request: Request) -> None:
+        self._suspend(request)
+        self._suspended.discard(request)
+        self._forget(request)
 
     def _suspend(self, request: Request) -> None:
         if request in self._unfinished and request not in self._suspended:
-            self.scheduler.remove(request)
+            self._scheduler.remove(request)
             self._suspended.add(request)
 
     def _resume(self, request: Request) -> None:
         if request in self._suspended:
             self._suspended.remove(request)
-            self.scheduler.waiting.append(request)
+            self._scheduler.add(request)
 
     def _refuse_after_fork(self) -> None:
         """A forked child has none of the engine's threads, so it would wait for ever."""
@@ -254,7 +288,7 @@ class Engine:
                 "or share one model between threads"
             )
 
-    def _ending(self) -> UnavailableError:
+    def _unavailable(self) -> UnavailableError:
         return UnavailableError(
             "the engine has failed" if self._ended == "failed" else "the engine is shutting down"
         )

@@ -102,6 +102,10 @@ class GenerationOptions(BaseModel):
     )
     cache_salt: str = Field("", description="Share the prefix cache only with requests that have this salt.")
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, values: Any) -> Any:

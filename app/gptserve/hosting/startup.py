@@ -13,9 +13,8 @@ from gptserve.backends.forking import make_forks_safe
 from gptserve.backends.selection import choose_threads, create_runner
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.engine import Engine
-from gptserve.engine.options import GenerationOptions
-from gptserve.engine.snapshot import Statistics
-from gptserve.engine.time_slicer import Turns
+from gptserve.engine.lookahead.kinds import lookaheads_for
+from gptserve.engine.time_slicer import TimeSlicer
 from gptserve.hosting.catalog import Catalog
 from gptserve.hosting.heap import trim_heap
 from gptserve.hosting.model_files import model_at, models_in
@@ -32,7 +31,7 @@ def start_engine(
     importing: ImportSettings,
     settings: RunnerSettings,
     max_queue: int | None,
-    turns: Turns | None = None,
+    time_slicer: TimeSlicer | None = None,
     name: str | None = None,
 ) -> Engine:
     """Load and warm a model. It keeps its own name unless it is given one."""
@@ -43,9 +42,12 @@ def start_engine(
     info = replace(model.info, name=name or model.name)
     parameters, runner = model.parameters, create_runner(model, settings)
     del model  # before a draft is made, so that three copies of the weights are never held
-    engine = Engine(info, runner, max_queue, turns, settings.speculation, choose_threads(settings))
+    lookaheads, threads = lookaheads_for(runner, settings.speculation), choose_threads(settings)
+    engine = Engine(
+        info, runner, lookaheads, max_queue=max_queue, threads=threads, time_slicer=time_slicer
+    ).start()
     try:
-        _warm_up(engine)
+        engine.warm_up()
     except BaseException:
         engine.close()
         raise
@@ -63,10 +65,10 @@ def open_catalog(
     source: str | None, importing: ImportSettings, settings: RunnerSettings, max_queue: int
 ) -> Iterator[Catalog]:
     """One model, or all that a folder has. A folder and our own checkpoint files are watched for changes."""
-    catalog, path, turns = Catalog(), Path(source or "").expanduser(), Turns()
+    catalog, path, time_slicer = Catalog(), Path(source or "").expanduser(), TimeSlicer()
 
     def load(model: str | Path | None, name: str | None = None) -> Engine:
-        return start_engine(model, importing, settings, max_queue, turns, name)
+        return start_engine(model, importing, settings, max_queue, time_slicer, name)
 
     watcher = None
     if source and path.is_dir() and not is_model_folder(path):
@@ -83,11 +85,3 @@ def open_catalog(
             watcher.start(already_loaded=True)
     with closing(watcher) if watcher else nullcontext():
         yield catalog
-
-
-def _warm_up(engine: Engine) -> None:
-    """One short request down the real path, so that a model that cannot run fails here."""
-    request = engine.prepare([0, 0], GenerationOptions(max_new_tokens=2, on_context_full="slide"))
-    engine.submit(request)
-    next(engine.follow(request, streaming=False))
-    engine.statistics = Statistics()

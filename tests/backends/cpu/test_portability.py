@@ -15,8 +15,11 @@ from gptserve.backends.cpu.language.target import FEATURES
     platform.machine() != "x86_64" or "+avx512f" not in FEATURES, reason="the other tests do this"
 )
 def test_the_backend_suites_pass_on_avx2():
-    here = Path(__file__).parent
-    suites = [here / f"test_{name}.py" for name in ("conformance", "determinism", "sampling")]
+    tests = Path(__file__).parents[2]
+    suites = [
+        tests / f"{name}.py"
+        for name in ("backends/test_conformance", "backends/test_sampling", "engine/test_determinism")
+    ]
     result = subprocess.run(
         [
             sys.executable,

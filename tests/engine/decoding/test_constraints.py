@@ -12,16 +12,18 @@ import jsonschema
 import pytest
 import tokenizers
 
-from gptserve.backends.interface import Pick
-from gptserve.engine.decoding import output_processor as accepting
+from gptserve.backends.interface import SampledToken
+from gptserve.engine.decoding import output_processor
 from gptserve.engine.decoding.grammar import constraint
 from gptserve.engine.errors import InvalidRequestError
-from gptserve.engine.lookahead import guess_chain as lookahead
+from gptserve.engine.lookahead import guess_chain
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.scheduling.slow_grammars import SlowGrammars
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from gptserve_model.tokenizers.vocabularies import from_tokens
 from tests.engine.decoding.test_text import byte_level, sentencepiece_style
+from tests.support.guessing import always_guess
 from tests.support.masks import TOKEN_OF, compiled
 from tests.support.models import random_model
 from tests.support.running import answer, answers, open_engine
@@ -96,18 +98,18 @@ def test_tokens_of_several_characters_and_no_eos(make):
 def test_masks_from_several_threads_give_the_same_answers(engine, monkeypatch):
     jobs = [("a", {"json_schema": schema, "seed": 1, "max_new_tokens": 40}) for schema in SCHEMAS]
     alone = [answer(engine, prompt, **options) for prompt, options in jobs]
-    monkeypatch.setattr(accepting, "HELPER_SECONDS", 1e-12)
+    monkeypatch.setattr(output_processor, "MASK_SECONDS_PER_THREAD", 1e-12)
     assert answers(engine, jobs) == alone
 
 
 def test_slow_masks_are_computed_at_the_same_time(engine):
     requests, meeting = engine.prepare_choices("a", GenerationOptions(regex="a+"), 2), threading.Barrier(2)
     for request in requests:
-        request.sampler.constraint.seconds = 1
-        request.sampler.constraint.advance = lambda _: meeting.wait(30)
-    chunks, picks = [one.next_chunk(1) for one in requests], [[Pick(TOKENIZER.id_of("a"))]] * 2
-    with closing(accepting.Acceptor(2)) as acceptor:
-        assert [delta.text for delta in acceptor.accept(requests, chunks, picks).values()] == ["a", "a"]
+        request.answer.sampler.constraint.seconds = 1
+        request.answer.sampler.constraint.advance = lambda _: meeting.wait(30)
+    jobs = [(request.answer, [], [SampledToken(TOKENIZER.id_of("a"))]) for request in requests]
+    with closing(output_processor.OutputProcessor(2)) as processor:
+        assert [delta.text for delta in processor.process(jobs)] == ["a", "a"]
 
 
 @pytest.mark.parametrize("low", [2**53 + 1, 2**62 + 1, -(2**62) - 9001])
@@ -172,8 +174,8 @@ def test_a_vocabulary_that_cannot_spell_the_output():
         for request in requests:
             engine.submit(request)
         with pytest.raises(InvalidRequestError, match="cannot go on"):
-            next(engine.follow(requests[0], streaming=False))
-        assert next(engine.follow(requests[1], streaming=False)) == alone
+            engine.wait_for(requests[0])
+        assert engine.wait_for(requests[1]) == alone
 
 
 def wordy_model():
@@ -204,7 +206,7 @@ def outcome(engine, options, choices):
     requests = engine.prepare_choices("a", GenerationOptions(**options), choices)
     engine.submit(*reversed(requests))
     try:
-        result = next(engine.follow(requests[0], streaming=False))
+        result = engine.wait_for(requests[0])
         return result.text, result.finish_reason
     except InvalidRequestError as error:
         return str(error)
@@ -214,17 +216,20 @@ def outcome(engine, options, choices):
 
 
 @pytest.mark.parametrize("fuel", [100_000, 150_000])
-def test_a_grammar_that_is_too_complex_says_so_whatever_else_runs(always_guess, monkeypatch, fuel):
+def test_a_grammar_that_is_too_complex_says_so_whatever_else_runs(monkeypatch, fuel):
     monkeypatch.setattr(constraint, "MASK_FUEL", fuel)
-    monkeypatch.setattr(lookahead, "MASK_SECONDS", math.inf)
+    monkeypatch.setattr(guess_chain, "MAX_MASK_SECONDS", math.inf)
     options = {"regex": r"([^ ]{1,20}| ){1,100}", "seed": 1, "max_new_tokens": 60}
     model = wordy_model()
-    with open_engine(model, speculation=False) as plain, open_engine(model) as guessing:
+    with (
+        open_engine(model, speculation=False) as plain,
+        open_engine(model, lookaheads=always_guess) as guessing,
+    ):
         alone = outcome(plain, options, 1)
         assert re.match(r"regex: it is too complex to follow past token [1-9]", alone)
         assert [outcome(plain, options, 4), outcome(guessing, options, 1)] == [alone, alone]
         assert outcome(guessing, options, 4) == alone
-        assert guessing.speculator.guessed > 0
+        assert guessing.snapshot().tokens_guessed > 0
 
 
 def test_a_long_answer_outlives_a_full_lexer(monkeypatch):
@@ -240,19 +245,20 @@ def test_slow_grammars_take_turns_and_leave_half_of_the_time_to_others(engine):
     slow = engine.prepare_choices("a", GenerationOptions(regex="a+"), 3)
     free = engine.prepare("a", GenerationOptions())
     for request in slow:
-        request.sampler.constraint.seconds = 0.5
-    with closing(accepting.Acceptor(1)) as acceptor:
+        request.answer.sampler.constraint.seconds = 0.5
+    slow_grammars = SlowGrammars(threads=1)
 
-        def step(requests, now):
-            running = [request for request, _ in acceptor.ration([(one, 1) for one in requests], now)]
-            for request in running:
-                request.last_output = now
-            return running
+    def step(requests, now):
+        sitting_out = slow_grammars.sitting_out(requests, now)
+        stepped = [request for request in requests if request not in sitting_out]
+        for request in stepped:
+            request.last_output_time = now
+        return stepped
 
-        assert step([*slow, free], 1.0) == [slow[0], free]
-        assert step([*slow, free], 1.9) == [free]
-        assert step([*slow, free], 2.0) == [slow[1], free]
-        assert step(slow, 2.1) == [slow[2]]
+    assert step([*slow, free], 1.0) == [slow[0], free]
+    assert step([*slow, free], 1.9) == [free]
+    assert step([*slow, free], 2.0) == [slow[1], free]
+    assert step(slow, 2.1) == [slow[2]]
 
 
 @pytest.mark.network

@@ -1,16 +1,16 @@
 """Guesses never change an answer, and are made only while they pay. See also test_determinism.py."""
 
 import math
-from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
-from gptserve.backends.cpu import runner as cpu_runner
-from gptserve.backends.interface import Pick
-from gptserve.engine.lookahead import speculation as speculator
+from gptserve.backends.interface import SampledToken
+from gptserve.engine.lookahead.speculation import Speculation
 from gptserve_model.loading import load_model
+from tests.support.guessing import always_guess
 from tests.support.models import random_model, reciting_model
 from tests.support.running import answer, answers, open_engine
 
@@ -33,42 +33,46 @@ PROMPT = "ROMEO:\nWhat say you?\n\nJULIET:\nWhat say you?\n\n"
     ],
     ids=lambda options: "-".join(options),
 )
-def test_a_trained_model_answers_the_same(always_guess, options):
+def test_a_trained_model_answers_the_same(options):
     model = load_model()
     jobs = [(PROMPT, {"seed": seed, "logprobs": 2, "max_new_tokens": 60} | options) for seed in range(3)]
-    with open_engine(model, speculation=False) as plain, open_engine(model) as guessing:
+    with (
+        open_engine(model, speculation=False) as plain,
+        open_engine(model, lookaheads=always_guess) as guessing,
+    ):
         assert answers(guessing, jobs) == answers(plain, jobs)
-        assert guessing.speculator.accepted > 0
-        assert plain.speculator is None
+        assert guessing.snapshot().guesses_accepted > 0
+        assert plain.snapshot().tokens_guessed == 0
 
 
-def test_an_answer_ends_at_its_eos_even_among_right_guesses(always_guess):
-    with open_engine(reciting_model([1, 2, 3, 1, 2, 3, 1, 9, 1, 2, 3], eos_ids=(9,))) as engine:
+def test_an_answer_ends_at_its_eos_even_among_right_guesses():
+    with open_engine(
+        reciting_model([1, 2, 3, 1, 2, 3, 1, 9, 1, 2, 3], eos_ids=(9,)), lookaheads=always_guess
+    ) as engine:
         result = answer(engine, [3])
         assert (result.token_ids, result.finish_reason) == ([1, 2, 3, 1, 2, 3, 1, 9], "stop")
-        assert engine.speculator.accepted > 0
+        assert engine.snapshot().guesses_accepted > 0
 
 
-def test_a_guess_that_overflows_does_not_fail_the_request(always_guess):
+def test_a_guess_that_overflows_does_not_fail_the_request():
     model = random_model(final_norm=False)
     model.weights["embedding.weight"][5] = 3e38
     options = {"seed": 1, "logit_bias": {5: -100}, "max_new_tokens": 9}
-    with open_engine(model, speculation=False) as plain, open_engine(model) as guessing:
-        guessing.speculator._draft = lambda chunks: [Pick(5) for chunk in chunks for _ in chunk.draws]
+    fives = partial(
+        always_guess, draft=lambda chunks: [SampledToken(5) for chunk in chunks for _ in chunk.specs]
+    )
+    with open_engine(model, speculation=False) as plain, open_engine(model, lookaheads=fives) as guessing:
         assert answer(guessing, [1], **options) == answer(plain, [1], **options)
-        assert guessing.speculator.guessed > 0
+        assert guessing.snapshot().tokens_guessed > 0
 
 
 @pytest.fixture
-def on_a_fake_clock(monkeypatch):
+def on_a_fake_clock():
     """An engine whose steps take the time that the test says, with a count of each kind."""
     clock = SimpleNamespace(now=0.0, steps=0, drafts=0, draft_floor=0.3, wrong=False)
-    monkeypatch.setattr(cpu_runner, "DRAFT_PARAMETERS", 0)
-    monkeypatch.setattr(cpu_runner, "RUN_WORK", 0)
-    monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    with ExitStack() as stack:
-        engine = stack.enter_context(open_engine(random_model(context=600, vocab_size=5000)))
-        exact, draft = engine.runner.step, engine.speculator._draft
+
+    def timed_speculation(runner):
+        exact, draft = runner.step, runner.make_draft()
 
         def timed_step(chunks):
             clock.now += math.hypot(1, 0.1 * sum(len(chunk.tokens) for chunk in chunks)) / 100
@@ -79,9 +83,13 @@ def on_a_fake_clock(monkeypatch):
         def timed_draft(chunks):
             clock.now += math.hypot(clock.draft_floor, 0.06 * sum(len(c.tokens) for c in chunks)) / 100
             clock.drafts += 1
-            return [Pick(pick.token // (1 + clock.wrong)) for pick in draft(chunks)]
+            return [SampledToken(one.token // (1 + clock.wrong)) for one in draft(chunks)]
 
-        engine.runner.step, engine.speculator._draft = timed_step, timed_draft
+        runner.step = timed_step
+        return [Speculation(runner.capacity, timed_draft, clock=lambda: clock.now)]
+
+    model = random_model(context=600, vocab_size=5000)
+    with open_engine(model, lookaheads=timed_speculation, clock=lambda: clock.now) as engine:
 
         def run(clients, tokens=500):
             clock.steps, clock.drafts, clock.outputs = 0, 0, []

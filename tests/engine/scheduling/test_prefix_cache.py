@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.options import GenerationOptions
 from tests.support.models import LLAMA, random_model
 from tests.support.running import answer, open_engine, serving
@@ -59,10 +60,10 @@ def test_a_sliding_window_does_not_write_over_what_it_shared(cold, warm):
 @pytest.mark.parametrize("lengths", [(70, 100), (100, 70)])
 def test_overlapping_prompts_score_the_same_in_either_order(cold, warm, lengths):
     def score(engine, length):
-        (request,) = engine.prepare_choices(TEXT[:length], GenerationOptions(**OPTIONS), 1, score=True)
+        request = engine.prepare(Prompt(TEXT[:length], scored=True), GenerationOptions(**OPTIONS))
         engine.submit(request)
-        assert next(engine.follow(request, streaming=False)).usage.cached_tokens == 0
-        return request.prompt_logprobs
+        assert engine.wait_for(request).usage.cached_tokens == 0
+        return request.answer.prompt_logprobs
 
     assert [score(warm, length) for length in lengths] == [score(cold, length) for length in lengths]
 

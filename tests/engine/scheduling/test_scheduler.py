@@ -1,83 +1,169 @@
-"""The scheduler against a model of the KV pool."""
+"""The scheduler's plan and commit, with no thread and no model: a few lines stand in for the runner."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptserve.backends.interface import Capacity
-from gptserve.engine.scheduling.scheduler import Client, Scheduler, Sequence
+from gptserve.backends.interface import Capacity, SampledToken
+from gptserve.engine.decoding.answer import Answer, Prompt
+from gptserve.engine.options import GenerationOptions
+from gptserve.engine.request import Request, RequestGroup
+from gptserve.engine.results import Completion
+from gptserve.engine.scheduling.scheduler import Scheduler
+from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.model import ModelInfo
 
 CONTEXT, BLOCK = 12, 4
+SIZES = dict.fromkeys(["width", "layers", "heads", "kv_heads", "head_size", "mlp_width"], 1)
+INFO = ModelInfo("none", ModelConfig(vocab_size=64, context=CONTEXT, **SIZES), None, GenerationDefaults())
+OPTIONS = GenerationOptions(seed=0)
+
+
+def make_request(tokens, limit, scored=False):
+    return Request(tokens, CONTEXT, Answer(INFO, Prompt(tokens, scored), OPTIONS, limit))
+
+
+class ScriptedGuesses:
+    """A look-ahead that makes its `guesses` for each request that decodes."""
+
+    guesses = ()
+
+    def wanted_room(self, entries, running):
+        return [
+            min(len(self.guesses), entry.request.lookahead_limit) * (not entry.request.is_cropped)
+            if entry.decodes
+            else 0
+            for entry in entries
+        ]
+
+    def propose(self, entries, hurry):
+        for entry in entries:
+            entry.guesses = list(self.guesses[: entry.room])
+            entry.specs += entry.specs[-1:] * entry.room
+        return True
+
+    def observe(self, sampled, seconds):
+        pass
+
+
+def counting(plan):
+    """What a runner would return for a model that follows each token with the next number."""
+    return [
+        SampledToken(token + 1)
+        for chunk in plan.chunks()
+        for token in chunk.tokens[len(chunk.tokens) - len(chunk.specs) :]
+    ]
+
+
+def test_plan_and_commit_through_a_cache_hit_a_rejected_guess_and_a_preemption():
+    lookahead = ScriptedGuesses()
+    scheduler = Scheduler(Capacity(BLOCK, blocks=4, sequences=2, step_tokens=16, cache_blocks=4), [lookahead])
+
+    def step(*guesses):
+        """Each entry's position and tokens, and each output's new tokens."""
+        lookahead.guesses = guesses
+        before = [(list(one.tokens), one.answer.length) for one in scheduler.running]
+        requests, plan = list(scheduler.running), scheduler.plan()
+        assert [(one.tokens, one.answer.length) for one in requests] == before  # Planning advances nothing.
+        chunks = [(chunk.position, list(chunk.tokens)) for chunk in plan.chunks()]
+        return chunks, [output.token_ids for _, output in scheduler.commit(plan, counting(plan), 0.001)]
+
+    old, young = make_request([1, 2, 3, 4, 5], limit=6), make_request([1, 2, 3, 4, 20], limit=6)
+    scheduler.add(old)
+    assert step() == ([(0, [1, 2, 3, 4, 5])], [[6]])
+
+    # The first guess is right and the second is wrong, so two tokens stand.
+    assert step(7, 30) == ([(5, [6, 7, 30])], [[7, 8]])
+    assert (old.tokens_computed, scheduler.tokens_guessed, scheduler.guesses_accepted) == (7, 2, 1)
+
+    # The second prompt finds its first block in the cache. The first request overwrites the wrong guess.
+    scheduler.add(young)
+    assert step() == ([(7, [8]), (4, [20])], [[9], [21]])
+    assert (young.blocks[0], young.answer.cached_tokens) == (old.blocks[0], 4)
+
+    # The older request takes the last block, so the younger is preempted when it needs one.
+    assert step() == ([(8, [9]), (5, [21])], [[10], [22]])
+    old.answer.limit = 8
+    assert step()[1] == [[11], [23]]
+    assert step()[1] == [[12], [24]]
+    assert step() == ([(11, [12])], [[13]])
+    assert (scheduler.preemptions, list(scheduler.waiting), young.blocks) == (1, [young], [])
+
+    # It comes back to the blocks that it left in the cache, and its answer goes on as it would have.
+    assert step() == ([(8, [24])], [[25]])
+    assert step() == ([(9, [25])], [[26]])
+    assert not scheduler.has_work
+    assert (scheduler.kv_cache.pool.used, young.answer.cached_tokens) == (0, 4)
 
 
 class Simulation:
-    """Each slot of the pool remembers the prefix that it was computed from."""
+    """Each slot of the pool remembers the prefix that it was computed from. The model always says 0."""
 
     def __init__(self, capacity):
-        self.capacity, self.scheduler = capacity, Scheduler(capacity)
-        self.many = Client()
-        self.slots, self.remaining, self.computed, self.steps = {}, {}, 0, 0
+        self.capacity, self.lookahead = capacity, ScriptedGuesses()
+        self.scheduler = Scheduler(capacity, [self.lookahead])
+        self.many = RequestGroup()
+        self.slots, self.unfinished, self.computed, self.steps = {}, [], 0, 0
 
-    def arrive(self, prompt, new_tokens, common=0, scored=False):
+    def arrive(self, prompt, new_tokens, common=0, scored=False, token=None):
         """Its first `common` tokens are everyone's. All continue alike, so answers can be shared too."""
-        own = [1 + self.steps % 3] * prompt
-        sequence = Sequence(([0] * common + own)[:prompt], CONTEXT)
-        sequence.first_draw = 0 if scored and prompt <= CONTEXT else sequence.first_draw
-        sequence.client = self.many if common % 2 and common < 9 else sequence.client
-        self.remaining[sequence] = new_tokens
-        self.scheduler.waiting.append(sequence)
-        return sequence
+        own = [1 + self.steps % 3 if token is None else token] * prompt
+        request = make_request(([0] * common + own)[:prompt], new_tokens, scored and prompt <= CONTEXT)
+        if common % 2 and common < 9:
+            request.group = self.many
+        self.unfinished.append(request)
+        self.scheduler.add(request)
+        return request
 
-    def leave(self, sequence):
-        self.scheduler.remove(sequence)
-        del self.remaining[sequence]
+    def cancel(self, request):
+        self.scheduler.remove(request)
+        self.unfinished.remove(request)
 
     def step(self):
-        plan = self.scheduler.schedule()
-        assert bool(plan) == bool(self.remaining)
-        assert sum(count for _, count in plan) <= self.capacity.step_tokens
+        plan = self.scheduler.plan()
+        assert bool(plan.entries) == bool(self.unfinished)
+        assert sum(entry.count for entry in plan.entries) <= self.capacity.step_tokens
         assert len(self.scheduler.running) <= self.capacity.sequences
-        held = [block for sequence in self.remaining for block in sequence.blocks]
-        assert len(set(held)) == self.scheduler.pool.used
+        held = [block for request in self.unfinished for block in request.blocks]
+        assert len(set(held)) == self.scheduler.kv_cache.pool.used
         assert set(held) <= set(range(self.capacity.blocks))
         before, written = dict(self.slots), set()
-        for sequence, count in plan:
-            assert 0 < count <= sequence.gap
-            assert sequence.window_start + sequence.tokens_computed <= sequence.first_draw
-            window, end = sequence.tokens[-CONTEXT:], sequence.tokens_computed + count
-            guesses = self.scheduler.lend(sequence, self.steps % 4) if sequence.gap == 1 else 0
-            for position in range(end + guesses):
-                slot = (sequence.blocks[position // BLOCK], position % BLOCK)
-                if position < sequence.tokens_computed:
+        for entry, chunk in zip(plan.entries, plan.chunks(), strict=True):
+            request = entry.request
+            assert 0 < entry.count <= request.window_length - entry.position
+            assert request.window_start + entry.position <= request.first_wanted
+            window = request.tokens[-CONTEXT:][: chunk.position] + chunk.tokens
+            for position in range(len(window)):
+                slot = (chunk.blocks[position // BLOCK], position % BLOCK)
+                if position < chunk.position:
                     assert before[slot] == window[: position + 1]
                     continue
                 assert slot not in written
                 written.add(slot)
-                self.slots[slot] = window[: position + 1] if position < end else "a wrong guess"
-                for later in range(slot[1] + 1, BLOCK):  # as in the kernels, a write may spoil these
+                self.slots[slot] = window[: position + 1]
+                for later in range(slot[1] + 1, BLOCK):  # As in the kernels, a write may spoil these.
                     self.slots[slot[0], later] = None
-        for sequence, count in plan:
-            self.computed += count
-            sequence.tokens_computed += count
-            sequence.first_draw = max(sequence.first_draw, sequence.window_start + sequence.tokens_computed)
-            if sequence.gap == 0:
-                sequence.extend([0])
-                self.remaining[sequence] -= 1
-                if not self.remaining[sequence]:
-                    self.leave(sequence)
+        sampled = [SampledToken(0) for entry in plan.entries for _ in entry.specs]
+        for request, output in self.scheduler.commit(plan, sampled, seconds=0):
+            if isinstance(output, Completion):
+                answer = request.answer
+                assert output.usage.completion_tokens == answer.limit
+                assert len(answer.prompt_logprobs) == answer.scores_prompt * answer.prompt_tokens
+                self.unfinished.remove(request)
+        self.computed += sum(entry.count for entry in plan.entries)
         self.steps += 1
-        return plan
+        return [(entry.request, entry.count) for entry in plan.entries]
 
     def finish(self):
         for _ in range(50 * 14 * CONTEXT * 2):
             if not self.step():
                 break
-        assert not self.remaining
+        assert not self.unfinished
 
 
 events = st.one_of(
     st.tuples(st.just("arrive"), st.integers(1, 16), st.integers(1, 14), st.integers(0, 12), st.booleans()),
     st.tuples(st.just("cancel"), st.integers(0, 50)),
-    st.tuples(st.just("steps"), st.integers(1, 6)),
+    st.tuples(st.just("steps"), st.integers(1, 6), st.lists(st.sampled_from([0, 9]), max_size=3)),
 )
 
 
@@ -94,14 +180,15 @@ def test_every_request_finishes_on_its_own_kv(blocks, sequences, step_tokens, ca
     for kind, *values in script:
         if kind == "arrive":
             world.arrive(*values)
-        elif kind == "cancel" and world.remaining:
-            world.leave(list(world.remaining)[values[0] % len(world.remaining)])
+        elif kind == "cancel" and world.unfinished:
+            world.cancel(world.unfinished[values[0] % len(world.unfinished)])
         elif kind == "steps":
+            world.lookahead.guesses = values[1]
             for _ in range(values[0]):
                 world.step()
     world.finish()
-    assert not world.scheduler.running and not world.scheduler.waiting
-    assert world.scheduler.pool.used == 0
+    assert not world.scheduler.has_work
+    assert world.scheduler.kv_cache.pool.used == 0
 
 
 def test_streams_keep_flowing_while_a_prompt_is_chunked():
@@ -117,7 +204,7 @@ def test_sliding_windows_take_turns():
     sliders = [world.arrive(CONTEXT, 100) for _ in range(3)]
     for _ in range(30):
         world.step()
-    assert [world.remaining[slider] for slider in sliders] == [90, 90, 90]
+    assert [slider.answer.length for slider in sliders] == [10, 10, 10]
 
 
 def test_a_long_prompt_does_not_keep_a_short_one_waiting():
@@ -130,20 +217,19 @@ def test_a_long_prompt_does_not_keep_a_short_one_waiting():
 
 def test_prompts_that_arrive_together_compute_their_common_blocks_once():
     world = Simulation(Capacity(BLOCK, 7, 5, step_tokens=3, cache_blocks=7))
-    sequences = [world.arrive(9, 1, common=9) for _ in range(5)]
+    requests = [world.arrive(9, 1, common=9) for _ in range(5)]
     world.finish()
     assert world.computed == 8 + 5
-    assert [sequence.tokens_cached for sequence in sequences] == [0, 8, 8, 8, 8]
+    assert [request.answer.cached_tokens for request in requests] == [0, 8, 8, 8, 8]
 
 
 def test_old_prefixes_do_not_spread_over_the_pool_and_the_oldest_goes_first():
     world = Simulation(Capacity(BLOCK, 100, 4, step_tokens=20, cache_blocks=6))
 
     def cached(token):
-        sequence = world.arrive(9, 1)
-        sequence.tokens = [token] * 9
+        request = world.arrive(9, 1, token=token)
         world.finish()
-        return sequence.tokens_cached
+        return request.answer.cached_tokens
 
     assert [cached(token) for token in range(50)] == [0] * 50
     assert {block for block, _ in world.slots} == set(range(6))
@@ -153,13 +239,13 @@ def test_old_prefixes_do_not_spread_over_the_pool_and_the_oldest_goes_first():
 def test_a_client_who_fills_the_batch_makes_room_for_others_and_then_gets_it_back():
     world = Simulation(Capacity(BLOCK, 30, 4, step_tokens=50))
     crowd = [world.arrive(1, 10) for _ in range(8)]
-    for sequence in crowd:
-        sequence.client = world.many
+    for request in crowd:
+        request.group = world.many
     world.step()
     others = [world.arrive(2, 2) for _ in range(2)]
     for _ in range(2):
-        assert {sequence for sequence, _ in world.step()} == {*crowd[:2], *others}
-    assert {sequence for sequence, _ in world.step()} == set(crowd[:4])
+        assert {request for request, _ in world.step()} == {*crowd[:2], *others}
+    assert {request for request, _ in world.step()} == set(crowd[:4])
 
 
 def test_nobody_is_paused_for_a_request_that_would_still_not_fit():
@@ -167,7 +253,7 @@ def test_nobody_is_paused_for_a_request_that_would_still_not_fit():
     crowd = [world.arrive(5, 3, common=5) for _ in range(4)]
     world.step()
     large = world.arrive(12, 1)
-    order = [{sequence for sequence, _ in world.step()} for _ in range(6)]
+    order = [{request for request, _ in world.step()} for _ in range(6)]
     assert world.scheduler.preemptions == 0
     assert order[0] == set(crowd[:2])
     assert next(one for one in order if one - set(crowd[:2])) == {large}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from gptserve.api.intake.unsupported import IN_A_MESSAGE, refuse_unsupported
-from gptserve.engine.admission import ChatPrompt
+from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.chat.prompts import ChatPrompts, Conversation
 from gptserve_model.errors import TextError
@@ -70,7 +70,7 @@ class ConversationFields(BaseModel):
     documents: list[dict[str, Any]] = Field([], fail_fast=True, description="For a template that reads them.")
     reasoning_effort: str | None = Field(None, description="none, or a level that the template reads.")
 
-    def chat_prompt(self, prompts: ChatPrompts) -> ChatPrompt:
+    def chat_prompt(self, prompts: ChatPrompts) -> Prompt:
         """Waits for the template, so it is not for the event loop."""
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
@@ -78,7 +78,7 @@ class ConversationFields(BaseModel):
         messages = [message.for_template() for message in self.messages]
         conversation = Conversation(messages, self._variables(prompts), new_turn, self.continue_final_message)
         try:
-            return ChatPrompt(prompts.encode(conversation), new_turn)
+            return Prompt(prompts.encode(conversation), new_turn=new_turn, field="messages")
         except TextError as error:
             raise InvalidRequestError("messages", str(error)) from None
 

@@ -8,41 +8,32 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gptserve.engine.engine import Engine
-from gptserve.engine.snapshot import Histogram
+from gptserve.engine.snapshot import EngineSnapshot, Histogram
 from gptserve.hosting.catalog import Catalog
 
 router = APIRouter()
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-Reading = tuple[str, str, Callable[[Engine], int]]
+Reading = tuple[str, str, Callable[[EngineSnapshot], int]]
 GAUGES: list[Reading] = [
-    ("requests_running", "Sequences in the batch.", lambda e: len(e.scheduler.running)),
+    ("requests_running", "Sequences in the batch.", lambda e: e.running),
     ("requests_waiting", "Sequences in the queue.", lambda e: e.waiting),
-    ("kv_blocks", "Blocks in the KV pool.", lambda e: e.runner.capacity.blocks),
-    ("kv_blocks_used", "Blocks that running sequences hold.", lambda e: e.scheduler.pool.used),
-    ("kv_blocks_cached", "Blocks that are kept only for their prefix.", lambda e: e.scheduler.pool.cached),
+    ("kv_blocks", "Blocks in the KV pool.", lambda e: e.kv_blocks),
+    ("kv_blocks_used", "Blocks that running sequences hold.", lambda e: e.kv_blocks_used),
+    ("kv_blocks_cached", "Blocks that are kept only for their prefix.", lambda e: e.kv_blocks_cached),
 ]
 COUNTERS: list[Reading] = [
     ("prompt_tokens", "Tokens in prompts.", lambda e: e.statistics.prompt_tokens),
     ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.", lambda e: e.statistics.cached_tokens),
     ("generated_tokens", "Tokens in answers.", lambda e: e.statistics.generated_tokens),
-    (
-        "draft_tokens",
-        "Tokens that were guessed ahead.",
-        lambda e: e.speculator.guessed if e.speculator else 0,
-    ),
-    (
-        "draft_tokens_accepted",
-        "Guesses that were right.",
-        lambda e: e.speculator.accepted if e.speculator else 0,
-    ),
-    ("preemptions", "Times that a sequence was paused to make room.", lambda e: e.scheduler.preemptions),
+    ("draft_tokens", "Tokens that were guessed ahead.", lambda e: e.tokens_guessed),
+    ("draft_tokens_accepted", "Guesses that were right.", lambda e: e.guesses_accepted),
+    ("preemptions", "Times that a sequence was paused to make room.", lambda e: e.preemptions),
 ]
-HISTOGRAMS: list[tuple[str, str, Callable[[Engine], Histogram]]] = [
+HISTOGRAMS: list[tuple[str, str, Callable[[EngineSnapshot], Histogram]]] = [
     ("batch_size", "Sequences in a step.", lambda e: e.statistics.batch_size),
-    ("time_to_first_token_seconds", "From entering the queue.", lambda e: e.statistics.first_token),
-    ("time_between_tokens_seconds", "Within one answer.", lambda e: e.statistics.token_gap),
+    ("time_to_first_token_seconds", "From entering the queue.", lambda e: e.statistics.time_to_first_token),
+    ("time_between_tokens_seconds", "Within one answer.", lambda e: e.statistics.time_between_tokens),
 ]
 
 
@@ -59,15 +50,16 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        engines = self._catalog.current()
+        engines = [engine.snapshot() for engine in self._catalog.current()]
+        with_replaced = [engine.snapshot() for engine in self._catalog.running()]
         for kind, readings, counted in (
-            (GaugeMetricFamily, GAUGES, self._catalog.running()),  # with old weights that are still in use
+            (GaugeMetricFamily, GAUGES, with_replaced),
             (CounterMetricFamily, COUNTERS, engines),
         ):
             for name, meaning, read in readings:
                 family = kind(f"gptserve_{name}", meaning, labels=["model"])
-                for model in sorted({engine.model.name for engine in counted}):
-                    family.add_metric([model], sum(read(one) for one in counted if one.model.name == model))
+                for model in sorted({engine.model for engine in counted}):
+                    family.add_metric([model], sum(read(one) for one in counted if one.model == model))
                 yield family
         for name, meaning, find in HISTOGRAMS:
             histograms = HistogramMetricFamily(f"gptserve_{name}", meaning, labels=["model"])
@@ -75,7 +67,7 @@ class Metrics(Collector):
                 one = find(engine)
                 bounds = [*(str(float(bound)) for bound in one.bounds), "+Inf"]
                 buckets = list(zip(bounds, accumulate(one.counts), strict=True))
-                histograms.add_metric([engine.model.name], buckets, one.total)
+                histograms.add_metric([engine.model], buckets, one.total)
             yield histograms
 
 

@@ -5,7 +5,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SkipValidatio
 
 from gptserve.api.errors import ERROR_RESPONSES, to_json
 from gptserve.api.intake.body import body_schema, read_body, use_engine, workrooms
-from gptserve.backends.reference.attention_maps import attention_maps
 from gptserve.engine.admission import prompt_ids
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, UnavailableError
@@ -50,7 +49,7 @@ def _as_json(engine: Engine, body: AttentionBody) -> str:
             "prompt", f"the maps would hold over {MAX_VALUES} values; choose layers or heads"
         )
 
-    maps = attention_maps(config, engine.runner, ids, layers, heads).astype(float).round(7)
+    maps = engine.attention_maps(ids, layers, heads).astype(float).round(7)
     if not (maps >= 0).all():
         raise UnavailableError("the model's attention is not finite")
     # A row at a time, since encoding holds the GIL.

@@ -77,6 +77,6 @@ def _reply(engine: Engine, body: ChatBody) -> Response:
         raise InvalidRequestError("top_logprobs", "it needs logprobs to be true")
     options = body.resolved(logprobs=None if body.logprobs is None else max(body.logprobs, body.top_logprobs))
     prompt = body.chat_prompt(engine.chat)
-    check_fit("messages", len(prompt.ids), engine.model, body)
+    check_fit(prompt, engine.model, body)
     requests = engine.prepare_choices(prompt, options, body.n)
     return Reply(engine, requests, ChatDialect(engine.model, options), body.stream)

@@ -13,6 +13,7 @@ from gptserve.api.intake.unsupported import ON_COMPLETIONS
 from gptserve.api.routes.openai_common import LIMIT_NAMES, MAX_CHOICES, OpenAiBody, OpenAiDialect, check_fit
 from gptserve.api.streaming.reply import Reply
 from gptserve.engine.admission import is_batch, prompt_ids
+from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
@@ -45,8 +46,10 @@ class _Choice:
     """Words one answer. If its prompt is scored, `starts` has the offsets of the prompt's tokens."""
 
     def __init__(self, request: Request, prompt: str, starts: list[int], echo: bool) -> None:
-        self.request, self._stream = request, request.new_text_stream()
-        if self._stream.inside_character and request.limit:  # then the answer begins with that character
+        self.request, self._stream = request, request.answer.new_text_stream()
+        if (
+            self._stream.inside_character and request.answer.limit
+        ):  # then the answer begins with that character
             prompt = prompt.removesuffix("\ufffd")
         self._echo, self._starts, self._end = prompt if echo else "", starts, len(prompt)
 
@@ -55,7 +58,7 @@ class _Choice:
         self._echo, self._starts = "", []
         if delta.logprobs is None:
             return {"text": text, "logprobs": None}
-        entries = self.request.prompt_logprobs + delta.logprobs if starts else delta.logprobs
+        entries = self.request.answer.prompt_logprobs + delta.logprobs if starts else delta.logprobs
         logprobs = {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -105,12 +108,12 @@ def _reply(engine: Engine, body: CompletionBody) -> Response:
         raise InvalidRequestError("prompt", f"prompts x n must be at most {MAX_CHOICES}")
     choices, tokenizer, score = [], engine.model.tokenizer, body.echo and body.logprobs is not None
     for prompt in prompts:
-        ids = prompt_ids(engine.model, prompt, body.add_special_tokens)
-        check_fit("prompt", len(ids), engine.model, body, score)
-        requests = engine.prepare_choices(ids, options, body.n, score)
+        tokenized = Prompt(prompt_ids(engine.model, prompt, body.add_special_tokens), scored=score)
+        check_fit(tokenized, engine.model, body)
+        requests = engine.prepare_choices(tokenized, options, body.n)
         text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
         starts = tokenizer.starts(prompt, body.add_special_tokens) if score and tokenizer else []
-        starts += [0] * (score * requests[0].prompt_tokens - len(starts))  # where there is no text
+        starts += [0] * (score * len(tokenized.ids) - len(starts))  # where there is no text
         choices += [_Choice(request, text, starts, body.echo) for request in requests]
     dialect = CompletionDialect(engine.model.name, options, choices)
     return Reply(engine, [choice.request for choice in choices], dialect, body.stream)

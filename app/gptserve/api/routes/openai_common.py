@@ -9,7 +9,8 @@ from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_val
 
 from gptserve.api.intake.body import ServedOptions
 from gptserve.api.intake.unsupported import Unsupported, refuse_unsupported
-from gptserve.engine.admission import too_long
+from gptserve.engine.admission import check_fits_context
+from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, MAX_STOPS, StopString, random_seed
 from gptserve.engine.results import Completion, Delta
@@ -123,10 +124,10 @@ def _without(fields: dict[str, Any], *labels: str) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None and name not in labels}
 
 
-def check_fit(param: str, tokens: int, model: ModelInfo, body: OpenAiBody, score: bool = False) -> None:
+def check_fit(prompt: Prompt, model: ModelInfo, body: OpenAiBody) -> None:
     """OpenAI's clients do not expect a prompt to be cropped, so only the request itself can allow that."""
-    if tokens > model.config.context and body.on_context_full != "slide":
-        raise too_long(param, tokens, model.config.context, score)
+    if body.on_context_full != "slide":
+        check_fits_context(prompt, model.config.context)
 
 
 class OpenAiDialect:

@@ -15,7 +15,7 @@ from gptserve.api.middleware.guard import is_loopback
 from gptserve.api.server.connection import IDLE_SECONDS, Connection, ConnectionLimit, allowed_connections
 from gptserve.api.server.listener import bind, listen, url_of
 from gptserve.api.settings import ServerSettings
-from gptserve.engine.clock import AwakeClock
+from gptserve.engine.time_slicer import AwakeClock
 from gptserve.hosting.catalog import Catalog
 from gptserve.hosting.startup import open_catalog
 from gptserve_model.errors import GptserveError
@@ -68,7 +68,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Let requests finish. One that runs out of time gets an error, never a clean-looking end."""
         engines = self._catalog.running()
-        if unfinished := sum(len(engine.scheduler.running) + engine.waiting for engine in engines):
+        if unfinished := sum(one.running + one.waiting for one in (engine.snapshot() for engine in engines)):
             log.info("Waiting up to %g s for %d requests to finish.", self._drain_seconds, unfinished)
         for engine in engines:
             asyncio.get_running_loop().call_later(self._drain_seconds, engine.stop)

@@ -8,7 +8,7 @@ from collections import deque
 REST_PER_STREAM, SHORTEST_REST, LONGEST_REST = 0.0003, 0.001, 0.01  # seconds
 
 
-class Doorbell:
+class LoopWaker:
     """Sets asyncio events from other threads, waking the loop once for a whole step."""
 
     def __init__(self) -> None:

@@ -58,7 +58,7 @@ class Reply(Response):
         self._client_left = self._ping_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        wake = partial(scope["app"].state.doorbell.ring, self._changed)
+        wake = partial(scope["app"].state.loop_waker.ring, self._changed)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             for request in self._requests:
@@ -85,8 +85,8 @@ class Reply(Response):
     def _summary(self) -> dict[str, object]:
         return {
             "model": self._engine.model.name,
-            "prompt_tokens": sum(request.prompt_tokens for request in self._requests),
-            "completion_tokens": sum(request.generated for request in self._requests),
+            "prompt_tokens": sum(request.answer.prompt_tokens for request in self._requests),
+            "completion_tokens": sum(request.answer.length for request in self._requests),
             "outcome": "done" if self._finished else "cancelled" if self._client_left else "error",
         }
 

@@ -13,7 +13,7 @@ from gptserve.backends.cpu.runtime.recorder import record
 from gptserve.backends.cpu.runtime.workspace import BlockShape, Workspace
 from gptserve.backends.cpu.weights.calibration import quantize
 from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import Capacity, Chunk, Pick, Step
+from gptserve.backends.interface import Capacity, Chunk, SampledToken, Step
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.model import Model
@@ -29,10 +29,12 @@ DRAFT_PARAMETERS = 8 * 10**6  # a smaller model stays in cache, where reading fe
 
 class CpuRunner:
     backend = device = "cpu"
+    batch_invariant = True
 
     def __init__(self, model: Model, settings: RunnerSettings, dtype: DtypeName, threads: int) -> None:
         self.dtype = dtype
         self._config, self._threads, self._parameters = model.config, threads, model.parameters
+        self.draft_pays = dtype != "int8" and model.parameters >= DRAFT_PARAMETERS
         config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16
         block_bytes = 4 * BlockShape.of(config, paired).block_stride
         step_tokens = min(MAX_STEP_TOKENS, STEP_WORK * threads // self._parameters)
@@ -56,15 +58,15 @@ class CpuRunner:
         self._pages = blocks[: capacity.cache_blocks, ::1024]  # a word of each page that may be touched ahead
         self._touched = 0  # blocks
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         picks = self._space.step(self._program, chunks)
-        if len(chunks[0].tokens) <= len(chunks[0].draws):  # not while a first token is being waited for
+        if len(chunks[0].tokens) <= len(chunks[0].specs):  # not while a first token is being waited for
             self._touch_ahead(chunks[-1].blocks[-1])
         return picks
 
-    def drafter(self) -> Step | None:
+    def make_draft(self) -> Step | None:
         """One client is bound by memory bandwidth, and an int8 copy nearly always picks the same token."""
-        if self.dtype == "int8" or self._parameters < DRAFT_PARAMETERS:
+        if self.dtype == "int8":
             return None
         weights = quantize(self._config, self._program.weights, self._threads)
         return partial(self._space.step, record(self._config, weights, self.capacity))

@@ -46,7 +46,7 @@ class Workspace:
     def buffer(self, role: str, width: int, picked: bool, dtype: torch.dtype = torch.float32) -> Buffer:
         """Every layer uses the same buffer for the same role."""
         if (role, picked) not in self.buffers:
-            rows = self.capacity.draws if picked else self.capacity.step_tokens
+            rows = self.capacity.samples if picked else self.capacity.step_tokens
             self.buffers[role, picked] = self.pool.new_zeros((rows, width), dtype=dtype)
         return Buffer(self.buffers[role, picked], picked)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gptserve.backends.cuda.packing import pack
 from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
-from gptserve.backends.interface import Capacity, Chunk, Pick
+from gptserve.backends.interface import Capacity, Chunk, SampledToken
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import PICK, Layout, StepTables, words_in
@@ -39,6 +39,7 @@ class CudaRunner:
     """
 
     backend = "cuda"
+    batch_invariant, draft_pays = True, False
 
     def __init__(
         self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip | None = None
@@ -65,7 +66,9 @@ class CudaRunner:
             self.pool = torch.empty(shape, dtype=precision, device=where)
         with if_memory_runs_out(FOR_BUFFERS):
             self._host_tables = torch.zeros(layouts[-1].words, dtype=torch.int32, pin_memory=gpu)
-            self._host_picks = torch.zeros(capacity.draws * words_in(PICK), dtype=torch.int32, pin_memory=gpu)
+            self._host_picks = torch.zeros(
+                capacity.samples * words_in(PICK), dtype=torch.int32, pin_memory=gpu
+            )
             tables, picks = (torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_picks))
             if gpu and not chip:
                 properties = torch.cuda.get_device_properties(where)
@@ -76,7 +79,7 @@ class CudaRunner:
         self._finished = torch.cuda.Event() if gpu else None
         self._draw_count = 0
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         tables, _, replay = self.buckets[bisect_left(self._sizes, sum(len(chunk.tokens) for chunk in chunks))]
         used = tables.fill(chunks)
         self._draw_count = tables.draw_count
@@ -89,7 +92,7 @@ class CudaRunner:
             self._finished.synchronize()
         return tables.read(self._picks)
 
-    def drafter(self) -> None:
+    def make_draft(self) -> None:
         """A small model's step on a GPU is bound by launches, which a smaller copy would not save."""
 
     def logits(self) -> NDArray[np.float32]:

@@ -21,9 +21,20 @@ LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 NO_TOKEN = tl.constexpr(runner.NO_TOKEN)
 
 DRAW_WORDS, PICK_WORDS, CHANGE_WORDS = (tl.constexpr(words_in(table)) for table in (DRAW, PICK, ADJUSTMENT))
-NOISE_KEY, _, TOP_K, LOGPROBS, CHANGES, CHANGE_COUNT, ALLOWED, FORCED, SHARPNESS, TOP_P, MIN_P, *_ = (
-    word_of(DRAW, field) for field in DRAW.names or ()
-)
+(
+    NOISE_KEY,
+    _,
+    TOP_K,
+    LOGPROBS,
+    CHANGES,
+    CHANGE_COUNT,
+    ALLOWED,
+    FORCED,
+    INVERSE_TEMPERATURE,
+    TOP_P,
+    MIN_P,
+    *_,
+) = (word_of(DRAW, field) for field in DRAW.names or ())
 TOKEN, LOGPROB, TOP_COUNT, TOP_TOKENS, TOP_LOGPROBS = (word_of(PICK, field) for field in PICK.names or ())
 CHANGED_TOKEN, PENALTY, SHIFT = (word_of(ADJUSTMENT, field) for field in ADJUSTMENT.names or ())
 
@@ -60,17 +71,17 @@ def sample(
         tl.store(pick + TOP_COUNT, 0)
         return
 
-    sharpness = load_float(draw + SHARPNESS)
-    if sharpness > 0:
+    inverse_temperature = load_float(draw + INVERSE_TEMPERATURE)
+    if inverse_temperature > 0:
         top_k, top_p = tl.load(draw + TOP_K), load_float(draw + TOP_P)
         listed = _list_top(source, size, top_k, peak, values, ids)
         floor = tl.full((), LOWEST, tl.float32)
         if top_k > 0:
             floor = _cutoff(values, listed, top_k, peak, 0.0)
         if top_p < 1:
-            target = tl.maximum(top_p * _mass(values, listed, floor, peak, sharpness), 1.0)
-            floor = tl.maximum(floor, _cutoff(values, listed, target, peak, sharpness))
-        token = _race(draw, values, ids, listed, floor, peak, sharpness)
+            target = tl.maximum(top_p * _mass(values, listed, floor, peak, inverse_temperature), 1.0)
+            floor = tl.maximum(floor, _cutoff(values, listed, target, peak, inverse_temperature))
+        token = _race(draw, values, ids, listed, floor, peak, inverse_temperature)
     token = tl.where(tl.load(draw + FORCED) == NO_TOKEN, token, tl.load(draw + FORCED))
     tl.store(pick + TOKEN, token)
     if tl.load(draw + LOGPROBS) >= 0:
@@ -125,24 +136,24 @@ def _best(values: Value, count: Value) -> Value:
 
 
 @kernel
-def _mass(values: Value, count: Value, floor: Value, peak: Value, sharpness: Value) -> Value:
+def _mass(values: Value, count: Value, floor: Value, peak: Value, inverse_temperature: Value) -> Value:
     """The odds, relative to the peak, of the values at or over `floor`. Sharpness 0 counts them."""
     sums = tl.zeros((LANES,), tl.float32)
     for start in range(0, count, LANES):
         _, lanes = _load(values, start, count)
-        sums += tl.where(lanes >= floor, tl.exp((lanes - peak) * sharpness), 0.0)
+        sums += tl.where(lanes >= floor, tl.exp((lanes - peak) * inverse_temperature), 0.0)
     return tl.sum(sums)
 
 
 @kernel
-def _cutoff(values: Value, count: Value, target: Value, peak: Value, sharpness: Value) -> Value:
+def _cutoff(values: Value, count: Value, target: Value, peak: Value, inverse_temperature: Value) -> Value:
     """The greatest floor whose mass reaches `target`, built bit by bit; LOWEST if there is none."""
     floor, rank = tl.full((), LOWEST, tl.float32), tl.full((), -(2**31), tl.int64)
     for bit in range(31, -1, -1):
         trial_rank = rank + (tl.full((), 1, tl.int64) << bit)
         bits = tl.where(trial_rank >= 0, trial_rank, -(2**31) - trial_rank)  # floats are sign and magnitude
         trial = bits.to(tl.int32).to(tl.float32, bitcast=True)
-        if _mass(values, count, trial, peak, sharpness) >= target:
+        if _mass(values, count, trial, peak, inverse_temperature) >= target:
             floor, rank = trial, trial_rank
     return floor
 
@@ -174,7 +185,13 @@ def _list_top(source: Value, size: Value, k: Value, peak: Value, values: Value, 
 
 @kernel
 def _race(
-    draw: Value, values: Value, ids: Value, count: Value, floor: Value, peak: Value, sharpness: Value
+    draw: Value,
+    values: Value,
+    ids: Value,
+    count: Value,
+    floor: Value,
+    peak: Value,
+    inverse_temperature: Value,
 ) -> Value:
     """Apply the floor and min-p, and return the id with the greatest odds / noise (see `noise`)."""
     key, min_p = tl.load((draw + NOISE_KEY).to(tl.pointer_type(tl.int64))), load_float(draw + MIN_P)
@@ -186,7 +203,7 @@ def _race(
         # -log(1 - u), without losing the small values of u, which are the ones that win.
         u, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((2**32 - bits).to(tl.float32) - 0.5) * 2.0**-32
         wait = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(rest))
-        odds = tl.exp((lanes - peak) * sharpness)
+        odds = tl.exp((lanes - peak) * inverse_temperature)
         score = tl.where((lanes >= floor) & (odds >= min_p), odds / wait, float("-inf"))
         best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
     return _winner(best, winner)[1]

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from gptserve.backends.interface import Chunk, Draw, Runner
+from gptserve.backends.interface import Chunk, Runner, SampleSpec
 from gptserve.backends.reference.runner import sample
 from gptserve_model.model import Model
 from gptserve_model.torch_ops import TorchOps
@@ -32,7 +32,7 @@ def check(runner: Runner, model: Model) -> None:
         )
         expected = forward(config, ops).numpy()
 
-    draw = Draw(
+    draw = SampleSpec(
         1.25, min(40, config.vocab_size - 1), 0.95, 0.0, noise_key=2**62 + 12345, logprobs=0, adjustments=None
     )
     blocks, start = list(range(-(-len(tokens) // runner.capacity.block_size))), 0

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve.backends.interface import NO_TOKEN, Capacity, Chunk, Draw, Pick
+from gptserve.backends.interface import NO_TOKEN, Capacity, Chunk, SampledToken, SampleSpec
 from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.noise import token_hash
 from gptserve.backends.settings import DtypeName, RunnerSettings
@@ -25,6 +25,7 @@ STEP_TOKENS = 512
 
 class ReferenceRunner:
     backend = "reference"
+    batch_invariant = draft_pays = False
 
     def __init__(self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, threads: int):
         self.device, self.dtype = device, dtype
@@ -48,7 +49,7 @@ class ReferenceRunner:
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         torch.set_num_threads(self._threads)
         tokens: list[int] = []
         positions: list[int] = []
@@ -62,7 +63,7 @@ class ReferenceRunner:
             )
             tokens += chunk.tokens
             positions += range(chunk.position, len(known))
-            picked += range(len(tokens) - len(chunk.draws), len(tokens))
+            picked += range(len(tokens) - len(chunk.specs), len(tokens))
 
         def ids(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=self.pool.device)
@@ -72,10 +73,10 @@ class ReferenceRunner:
             pool=self.pool, sequences=sequences, picked=ids(picked),
         )  # fmt: skip
         self._logits = forward(self._config, ops).float().cpu()
-        draws = [draw for chunk in chunks for draw in chunk.draws]
+        draws = [draw for chunk in chunks for draw in chunk.specs]
         return [sample(row, draw) for row, draw in zip(self._logits, draws, strict=True)]
 
-    def drafter(self) -> None:
+    def make_draft(self) -> None:
         return None
 
     def logits(self) -> NDArray[np.float32]:
@@ -112,7 +113,7 @@ class PagedOps(TorchOps):
         return x[self.picked]
 
 
-def sample(raw: Tensor, draw: Draw) -> Pick:
+def sample(raw: Tensor, draw: SampleSpec) -> SampledToken:
     """One token from one row of logits, in float64."""
     logits = raw.double()
     if draw.adjustments is not None:
@@ -124,12 +125,12 @@ def sample(raw: Tensor, draw: Draw) -> Pick:
         bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(bits == 0)] = -math.inf
     if not logits.max().isfinite():
-        return Pick(NO_TOKEN)
+        return SampledToken(NO_TOKEN)
 
     if draw.forced != NO_TOKEN:
         token = draw.forced
-    elif draw.sharpness:
-        odds = ((logits - logits.max()) * draw.sharpness).exp()  # relative to the likeliest token
+    elif draw.inverse_temperature:
+        odds = ((logits - logits.max()) * draw.inverse_temperature).exp()  # relative to the likeliest token
         if draw.top_k:
             odds[logits < logits.topk(draw.top_k).values[-1]] = 0
         if draw.top_p < 1:
@@ -143,7 +144,7 @@ def sample(raw: Tensor, draw: Draw) -> Pick:
         token = int(logits.argmax())
 
     if draw.logprobs < 0:
-        return Pick(token)
+        return SampledToken(token)
     logprobs = raw.log_softmax(0)
     values, ids = logprobs.topk(min(draw.logprobs, int(logprobs.isfinite().sum())))
-    return Pick(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+    return SampledToken(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))

@@ -1,66 +1,39 @@
-"""Hands a step's picks to their requests, on several threads while their grammars are slow."""
+"""Hands a step's sampled tokens to their answers, on several threads while their grammars are slow."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from gptserve.backends.interface import Chunk, Pick
-from gptserve.engine.request import Request
-from gptserve.engine.results import Delta
-from gptserve_model.errors import GptserveError
+from gptserve.backends.interface import SampledToken
+from gptserve.engine.decoding.answer import Answer, Output
 
-HELPER_SECONDS = 0.001  # of work on masks, which needs no GIL, for each helper that is woken
-SLOW_SECONDS = 0.01  # for one mask; an ordinary schema's takes 0.0001, and the hardest that is allowed 0.07
-RATION_SECONDS = 0.025  # of slow masks in one step, for each thread: half of the pause that prompts may cause
+# A grammar's next mask is computed without the GIL. One more thread is woken for this much of that work,
+# which was set by hand to be well above what waking it costs.
+MASK_SECONDS_PER_THREAD = 0.001
 
-Outputs = dict[Request, Delta | GptserveError | None]
+Job = tuple[Answer, list[SampledToken], list[SampledToken]]  # It holds the arguments of `Answer.extend`.
 
 
-class Acceptor:
-    """Keeps the work on masks, for which every stream waits, short."""
+class OutputProcessor:
+    """Calls `Answer.extend` for each job. With one thread, that is the caller's and no other is started."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._pool = threads, ThreadPoolExecutor(threads, "gptserve-grammar")
-        self._resting_until = 0.0
 
-    def ration(self, plan: list[tuple[Request, int]], now: float) -> list[tuple[Request, int]]:
-        """The plan, less the decoding requests with slow grammars that must sit this step out.
-
-        They take turns, a few in a step, and leave at least half of the time to any other requests.
-        """
-        slow = {
-            request: constraint.seconds
-            for request, _ in plan
-            if (constraint := request.sampler.constraint)
-            and constraint.seconds > SLOW_SECONDS
-            and request.gap == 1
-        }
-        if not slow:
-            return plan
-        if len(slow) == len(plan) or now >= self._resting_until:
-            taken = []
-            for request in sorted(slow, key=lambda one: one.last_output):
-                taken.append(slow.pop(request))
-                if sum(taken) >= RATION_SECONDS * self._threads:
-                    break
-            self._resting_until = now + 2 * max(*taken, sum(taken) / self._threads)
-        return [(request, count) for request, count in plan if request not in slow]
-
-    def accept(
-        self, requests: Sequence[Request], chunks: list[Chunk], picks: Iterable[list[Pick]]
-    ) -> Outputs:
-        outputs: Outputs = dict.fromkeys(requests)
-        jobs = iter(list(zip(requests, chunks, picks, strict=True)))
+    def process(self, jobs: Sequence[Job]) -> list[Output | None]:
+        constraints = [answer.sampler.constraint for answer, _, _ in jobs]
+        mask_seconds = sum([constraint.seconds for constraint in constraints if constraint])
+        extra_threads = min(self._threads - 1, len(jobs) - 1, int(mask_seconds / MASK_SECONDS_PER_THREAD))
+        outputs: list[Output | None] = [None] * len(jobs)
+        unclaimed = iter(list(enumerate(jobs)))  # Taking from a list's iterator is atomic.
 
         def work() -> None:
-            for request, chunk, own in jobs:
-                outputs[request] = request.accept(chunk, own)
+            for index, (answer, scores, new_tokens) in unclaimed:
+                outputs[index] = answer.extend(scores, new_tokens)
 
-        seconds = sum([constraint.seconds for one in requests if (constraint := one.sampler.constraint)])
-        count = min(self._threads - 1, len(requests) - 1, int(seconds / HELPER_SECONDS))
-        helpers = [self._pool.submit(work) for _ in range(count)]
+        futures = [self._pool.submit(work) for _ in range(extra_threads)]
         work()
-        for helper in helpers:
-            helper.result()
+        for future in futures:
+            future.result()
         return outputs
 
     def close(self) -> None:

@@ -1,35 +1,32 @@
-"""All that decides how a request's next token is drawn: filters, noise, penalties and grammar."""
+"""Turns a request's options into a `SampleSpec` for each token: temperature, filters, penalties and masks.
+
+The sampling itself is the backend's, so that logits never leave it.
+"""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.interface import Draw
+from gptserve.backends.interface import ADJUSTMENT, SampleSpec
 from gptserve.backends.noise import noise_keys
 from gptserve.engine.decoding.grammar.constraint import Constraint
 from gptserve.engine.options import GenerationOptions, random_seed
-from gptserve.engine.penalties import Penalties
 from gptserve_model.model import ModelInfo
 
-SHARPEST = 1e30  # 1 / temperature is kept well inside float32
+MAX_INVERSE_TEMPERATURE = 1e30  # It and its reciprocal are well inside float32, which the kernels use.
 
 
 def end_ids(model: ModelInfo, options: GenerationOptions) -> frozenset[int]:
     """The tokens that end an answer. A grammar needs the end of text, so it is not ignored then."""
-    constrained = options.json_schema is not None or options.regex is not None
-    eos_ids = () if options.ignore_eos and not constrained else model.defaults.eos_ids
+    eos_ids = () if options.ignore_eos and not options.has_grammar else model.defaults.eos_ids
     return frozenset([*eos_ids, *options.stop_token_ids])
 
 
-def _bitmask(ids: Collection[int], size: int) -> NDArray[np.int32]:
-    bits = np.zeros(size + -size % 32, bool)
-    bits[list(ids)] = True
-    return np.packbits(bits, bitorder="little").view(np.int32)
-
-
 class Sampler:
+    """One answer's sampling state. It has no random generator: each token's noise follows from its index."""
+
     def __init__(
         self,
         model: ModelInfo,
@@ -39,45 +36,53 @@ class Sampler:
         constraint: Constraint | None,
     ) -> None:
         self.seed = random_seed() if options.seed is None else options.seed
-        self.logprobs = -1 if options.logprobs is None else options.logprobs
         self.end_ids = end_ids(model, options)
         self.constraint = constraint
-        self.drawn = 0
-        self._choice, self._penalties = choice, Penalties(options, prompt)
-        self._min_tokens, size = options.min_tokens, model.config.vocab_size
+        self.index = 0  # This is the index in the answer of the token that is sampled next.
+        self._choice, self._min_tokens = choice, options.min_tokens
+        self._logprobs = -1 if options.logprobs is None else options.logprobs
+        self._penalties = Penalties(options, prompt)
+
+        size = model.config.vocab_size
         self._allowed = _bitmask(options.allowed_token_ids, size) if options.allowed_token_ids else None
-        self._not_ends = ~_bitmask(self.end_ids, size) if options.min_tokens and self.end_ids else None
-        sharpness = min(max(1 / options.temperature, 1 / SHARPEST), SHARPEST) if options.temperature else 0.0
+        self._all_but_ends = ~_bitmask(self.end_ids, size) if options.min_tokens and self.end_ids else None
         top_k, top_p = options.top_k if 0 < options.top_k < size else 0, options.top_p
         if top_p == 0:  # The fewest tokens that can be kept is one.
             top_k, top_p = 1, 1.0
-        self._filters = (sharpness, top_k, top_p, options.min_p)
+        self._filters = (_inverse(options.temperature), top_k, top_p, options.min_p)
 
     @property
-    def steered(self) -> bool:
-        """Whether a token may change how the next is drawn."""
-        return bool(self.constraint or self._penalties.active or self.drawn < self._min_tokens)
+    def is_stateful(self) -> bool:
+        """Whether a token may change how the next is sampled, beyond its noise."""
+        return bool(self.constraint or self._penalties.is_stateful or self.index < self._min_tokens)
 
-    def draw(self) -> Draw:
-        (key,) = noise_keys(self.seed, range(self.drawn, self.drawn + 1), self._choice)
+    def spec(self) -> SampleSpec:
+        """How to sample the next token."""
+        (noise_key,) = noise_keys(self.seed, range(self.index, self.index + 1), self._choice)
         allowed = self.constraint.allowed if self.constraint else self._allowed
-        if self._not_ends is not None and self.drawn < self._min_tokens:
-            going_on = self._not_ends if allowed is None else allowed & self._not_ends
-            allowed = going_on if going_on.any() else allowed  # A grammar may leave nothing but an end.
-        return Draw(*self._filters, key, self.logprobs, self._penalties.adjustments, allowed)
+        if self._all_but_ends is not None and self.index < self._min_tokens:
+            going_on = self._all_but_ends if allowed is None else allowed & self._all_but_ends
+            if going_on.any():  # A grammar may leave nothing but an end.
+                allowed = going_on
+        return SampleSpec(*self._filters, noise_key, self._logprobs, self._penalties.adjustments, allowed)
 
-    def run(self, length: int) -> list[int]:
-        """The noise keys of this many tokens after the next. Unless `steered`, their draws are alike."""
-        return noise_keys(self.seed, range(self.drawn + 1, self.drawn + 1 + length), self._choice)
+    def scoring_spec(self, token: int) -> SampleSpec:
+        """How to get the log-probability of a token of the prompt."""
+        return SampleSpec(logprobs=self._logprobs, forced=token)
+
+    def run_keys(self, length: int) -> list[int]:
+        """The noise keys of this many tokens after the next. Unless `is_stateful`, nothing else differs."""
+        return noise_keys(self.seed, range(self.index + 1, self.index + 1 + length), self._choice)
 
     def advance(self, token: int) -> None:
-        self.drawn += 1
-        self._penalties.count(token)
+        self.index += 1
+        if self._penalties.is_stateful:
+            self._penalties.count(token)
         if self.constraint and token not in self.end_ids:
             self.constraint.advance(token)
 
-    def after(self, token: int) -> "Sampler | None":
-        """A sampler for the token after this guess; or None, if the answer could not go on from it."""
+    def after_guess(self, token: int) -> "Sampler | None":
+        """A copy that has taken this token, or None if the answer could not go on from it."""
         if token in self.end_ids or (self.constraint and not self.constraint.allows(token)):
             return None
         twin = copy.copy(self)
@@ -85,3 +90,57 @@ class Sampler:
         twin.constraint = self.constraint and self.constraint.for_guess()
         twin.advance(token)
         return None if twin.constraint and (twin.constraint.complete or twin.constraint.stuck) else twin
+
+
+class Penalties:
+    """The three penalties and the logit bias, as one sparse table of adjustments that any backend can apply.
+
+    The repetition penalty counts the prompt, cropped or not. The other two count only the answer.
+    """
+
+    def __init__(self, options: GenerationOptions, prompt: Sequence[int]) -> None:
+        self.is_stateful = bool(
+            options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        )
+        self._options = options
+        self._counts: dict[int, int] = {}
+        seen = set(prompt) if options.repetition_penalty != 1 else set()
+        rows = [
+            (token, options.repetition_penalty if token in seen else 1.0, options.logit_bias.get(token, 0.0))
+            for token in seen | options.logit_bias.keys()
+        ]
+        self._table = np.array(rows, ADJUSTMENT)
+        self._row_of = {token: index for index, (token, _, _) in enumerate(rows)}
+        self.adjustments: NDArray[np.void] | None = self._table if rows else None
+
+    def copy(self) -> "Penalties":
+        if not self.is_stateful:
+            return self
+        twin = copy.copy(self)
+        twin._counts, twin._row_of, twin._table = self._counts.copy(), self._row_of.copy(), self._table.copy()
+        twin.adjustments = twin._table[: len(twin._row_of)]
+        return twin
+
+    def count(self, token: int) -> None:
+        """Take a newly generated token into account."""
+        options = self._options
+        row = self._row_of.setdefault(token, len(self._row_of))
+        if row == len(self._table):  # It doubles, so that a long answer is not copied at every token.
+            self._table = np.resize(self._table, 2 * row + 32)
+        self._counts[token] = self._counts.get(token, 0) + 1
+        cost = options.presence_penalty + options.frequency_penalty * self._counts[token]
+        self._table[row] = (token, options.repetition_penalty, options.logit_bias.get(token, 0.0) - cost)
+        self.adjustments = self._table[: len(self._row_of)]
+
+
+def _inverse(temperature: float) -> float:
+    """A temperature of 0 stays 0, which tells the backend to take the likeliest token."""
+    if not temperature:
+        return 0.0
+    return min(max(1 / temperature, 1 / MAX_INVERSE_TEMPERATURE), MAX_INVERSE_TEMPERATURE)
+
+
+def _bitmask(ids: Collection[int], size: int) -> NDArray[np.int32]:
+    bits = np.zeros(size + -size % 32, bool)
+    bits[list(ids)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)

@@ -1,34 +1,46 @@
-"""Runs: several tokens of each sequence in one step, for a model so small that Python would be most of it."""
+"""Runs, also called multi-step decoding: the runner feeds each sampled token back in by itself.
 
-from gptserve.backends.interface import Capacity, Chunk
-from gptserve.engine.request import Request
-from gptserve.engine.scheduling.scheduler import Scheduler
+They are for a model so small that Python would otherwise take most of a step.
+"""
 
-READING_ROWS = 8  # reading the weights once takes as long as computing this many rows
-SHORTEST = 2
+from collections.abc import Callable, Sequence
+
+from gptserve.backends.interface import Capacity, SampledToken
+from gptserve.engine.plan import PlanEntry
+
+# Both were set by hand.
+WEIGHT_READ_ROWS = 8  # Reading the weights once takes about as long as computing this many rows.
+MIN_RUN_TOKENS = 2  # Below this, speculation is left to make more of the step.
 
 
-def add_runs(
-    scheduler: Scheduler[Request], capacity: Capacity, requests: list[Request], chunks: list[Chunk]
-) -> list[Chunk] | None:
-    """The chunks with runs; or None if they would be short, or would leave a stream standing still."""
-    length = capacity.run_rows // (READING_ROWS + len(chunks)) - 1
-    if length < SHORTEST or any(request.sampler.steered for request in requests):
-        return None
-    if any(request.window_start for request in requests):
-        context = requests[0].context
-        if len(requests) < len(scheduler.running) or any(len(chunk.tokens) < context for chunk in chunks):
+class Runs:
+    """A `Lookahead` that gives every entry a run, as long as the runner's `run_rows` allow in all."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._run_rows = capacity.run_rows
+
+    def wanted_room(self, entries: Sequence[PlanEntry], running: int) -> list[int] | None:
+        length = self._run_rows // (WEIGHT_READ_ROWS + len(entries)) - 1
+        # A stateful sampler needs Python between tokens, and would stand still while the others ran.
+        if length < MIN_RUN_TOKENS or any(entry.request.answer.sampler.is_stateful for entry in entries):
             return None
-        length = capacity.run_rows // (context * len(chunks)) - 1
-        lengths = [min(length, *(r.room_ahead if r.window_start else 0 for r in requests))] * len(chunks)
-    else:
-        lengths = [
-            0 if request.gap else scheduler.lend(request, min(length, request.room_ahead))
-            for request in requests
-        ]
-    if max(lengths) <= 0:
-        return None
-    return [
-        Chunk(*chunk[:4], request.sampler.run(length))
-        for request, chunk, length in zip(requests, chunks, lengths, strict=True)
-    ]
+        if any(entry.request.is_cropped for entry in entries):
+            return self._for_cropped_windows(entries, running)
+        return [min(length, entry.request.lookahead_limit) if entry.samples else 0 for entry in entries]
+
+    def propose(self, entries: Sequence[PlanEntry], hurry: Callable[[], bool]) -> bool:
+        for entry in entries:
+            entry.run = entry.room
+        return any(entry.run for entry in entries)
+
+    def observe(self, sampled: Sequence[list[SampledToken]], seconds: float) -> None:
+        """A run's length is fixed, so there is nothing to learn."""
+
+    def _for_cropped_windows(self, entries: Sequence[PlanEntry], running: int) -> list[int] | None:
+        """The runner can move windows on only if the step has all of them whole, and all move equally far."""
+        context = entries[0].request.context
+        if len(entries) < running or not all(e.request.is_cropped and e.count == context for e in entries):
+            return None
+        length = self._run_rows // (context * len(entries)) - 1
+        length = min(length, *(entry.request.lookahead_limit for entry in entries))
+        return [length] * len(entries) if length > 0 else None

@@ -1,4 +1,4 @@
-"""The blocks of the KV pool: who holds each, and which are kept for the prefix that they stand for."""
+"""The blocks of the paged KV cache: who holds each, and which are kept as the prefix cache."""
 
 import hashlib
 from array import array
@@ -7,79 +7,90 @@ from collections import OrderedDict
 from gptserve.backends.interface import Capacity
 
 
-def salt_key(salt: str) -> bytes:
-    """What comes before a sequence's first block. Its hash is another, so no salt can pose as a prefix."""
+def salt_hash(salt: str) -> bytes:
+    """What comes before a request's first block. It uses another hash, so no salt can pose as a prefix."""
     return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
 
 
-def block_key(previous: bytes, tokens: list[int]) -> bytes:
+def block_hash(previous: bytes, tokens: list[int]) -> bytes:
     """Stands for a block's tokens and for all that come before them."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
 class BlockPool:
+    """Hands out block numbers, and counts the references to each. The memory itself is the runner's.
+
+    A block is free, held by one or more requests, or cached: held by nobody, but kept because it was
+    published under a hash that may come again. Cached blocks are evicted least recently used first.
+    """
+
     def __init__(self, capacity: Capacity) -> None:
-        self.filled = [0] * capacity.blocks  # of a block that has a key, the tokens that are computed
+        # A block is published before it is computed, so that prompts which arrive together share the work.
+        # This says how many of a published block's tokens are computed so far.
+        self.filled = [0] * capacity.blocks
         self._capacity = capacity
-        self._holders = [0] * capacity.blocks
-        self._touched = 0  # no block from here on was ever used, so on a CPU it has taken no memory
+        self._references = [0] * capacity.blocks
+        self._touched = 0  # No block from here on was ever used, so on a CPU it has taken no memory.
         self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # with a key and no holder, oldest first
+        self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
-        return self._touched - len(self._free) - len(self._idle)
+        """The number of blocks that requests hold."""
+        return self._touched - len(self._free) - len(self._cached)
 
     @property
     def cached(self) -> int:
-        """Blocks that are kept only in case their prefix comes again."""
-        return len(self._idle)
+        return len(self._cached)
 
     @property
     def available(self) -> int:
         return self._capacity.blocks - self.used
 
-    def in_use(self, key: bytes) -> bool:
-        """Whether sharing this key's block would leave as many blocks available."""
-        return key in self._block_of and self._holders[self._block_of[key]] > 0
+    def is_held(self, hash_: bytes) -> bool:
+        """Whether a request holds this hash's block, so that sharing it would use up no other."""
+        return hash_ in self._block_of and self._references[self._block_of[hash_]] > 0
 
-    def held_once(self, blocks: list[int]) -> int:
-        """How many of them one release would make available."""
-        return sum(self._holders[block] == 1 for block in blocks)
+    def count_unshared(self, blocks: list[int]) -> int:
+        """How many of these blocks one release would make available."""
+        return sum(self._references[block] == 1 for block in blocks)
 
-    def share(self, key: bytes) -> int | None:
-        """Hold the block that has this key, if one has."""
-        if (block := self._block_of.get(key)) is not None:
-            self._idle.pop(block, None)
-            self._holders[block] += 1
+    def share(self, hash_: bytes) -> int | None:
+        """Hold the block that was published under this hash, if there is one."""
+        block = self._block_of.get(hash_)
+        if block is not None:
+            self._cached.pop(block, None)
+            self._references[block] += 1
         return block
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """Hold an empty block. One must be available."""
         if self._free:
             block = self._free.pop()
-        elif self._idle and self._touched >= min(self._capacity.cache_blocks, self._capacity.blocks):
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+        elif self._cached and self._touched >= min(self._capacity.cache_blocks, self._capacity.blocks):
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
         else:
-            block, self._touched = self._touched, self._touched + 1
-        self._holders[block], self.filled[block] = 1, 0
+            block = self._touched
+            self._touched += 1
+        self._references[block], self.filled[block] = 1, 0
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Let others share the block, unless another already has its key."""
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
+    def publish(self, block: int, hash_: bytes) -> None:
+        """Let others share the block, unless another block already has its hash."""
+        if self._block_of.setdefault(hash_, block) == block:
+            self._hash_of[block] = hash_
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # so that a prefix is given up from its end
-            self._holders[block] -= 1
-            if self._holders[block]:
+        # The last block goes first, so that a prefix is evicted from its end and its start stays useful.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block]:
                 continue
-            if block in self._key_of and self.filled[block]:
-                self._idle[block] = None
+            if block in self._hash_of and self.filled[block]:
+                self._cached[block] = None
             else:
-                self._block_of.pop(self._key_of.pop(block, b""), None)
+                self._block_of.pop(self._hash_of.pop(block, b""), None)
                 self._free.append(block)

@@ -1,234 +1,228 @@
-"""Decides which tokens each step computes, and which KV blocks hold them.
+"""Continuous batching with chunked prefill: plans each step, and commits its result.
 
-A sequence has tokens that are known and tokens that are computed, and each step spends one
-budget on closing the gaps. Decoding is a gap of 1 and a prompt is a larger one. A prefix that
-another sequence has computed raises the computed count. Preemption and a sliding window both
-just set it back to zero.
+There is one rule. A request has tokens that are known and tokens that are computed, and each step spends one
+budget of tokens on the difference. For a request that decodes it is 1, and for a prompt it is larger. A hit
+in the prefix cache makes it smaller. Preemption and cropping make it the whole window again.
 """
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Generic, TypeVar
 
-from gptserve.backends.interface import Capacity
-from gptserve.engine.scheduling.block_pool import BlockPool, block_key, salt_key
+from gptserve.backends.interface import NO_TOKEN, Capacity, SampledToken
+from gptserve.engine.decoding.answer import Output, is_last
+from gptserve.engine.decoding.output_processor import OutputProcessor
+from gptserve.engine.plan import Lookahead, Plan, PlanEntry
+from gptserve.engine.request import Request
+from gptserve.engine.results import Delta
+from gptserve.engine.scheduling.kv_cache import KvCache
+from gptserve.engine.scheduling.slow_grammars import SlowGrammars
 
-LOOKED_AT = 512  # of the queue; the Python API can put any number in it
-
-
-@dataclass(eq=False)
-class Client:
-    """Whoever asked for some sequences together. Turns and places are shared out by client."""
-
-    due_since: int = 0  # the step from which it has been waiting for its turn
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    context: int
-    cache_salt: str = ""  # Only sequences with the same salt share blocks.
-    window_start: int = field(init=False)  # the token at position 0
-    first_draw: int = field(init=False)  # the first token whose logits are wanted; earlier when scoring
-    tokens_computed: int = 0  # of the window
-    tokens_cached: int | None = None  # that it did not bring itself, when it was first admitted
-    blocks: list[int] = field(default_factory=list)
-    published: int = 0  # of its first blocks, which others may hold too
-    keys: list[bytes] = field(default_factory=list)  # of its first blocks, as far as they were needed
-    client: Client = field(default_factory=Client)
-    due_since: int = 0  # orders one client's sequences
-
-    def __post_init__(self) -> None:
-        self.window_start = max(0, len(self.tokens) - self.context)
-        self.first_draw = len(self.tokens) - 1
-
-    @property
-    def window(self) -> int:
-        return len(self.tokens) - self.window_start
-
-    @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.window_start - self.tokens_computed
-
-    def extend(self, tokens: list[int]) -> None:
-        """Add new tokens. The step has computed all but the last of them."""
-        self.tokens += tokens
-        self.first_draw = len(self.tokens) - 1
-        self.window_start = max(0, len(self.tokens) - self.context)
-        # Once it slides, every position shifts, so no KV can be kept.
-        self.tokens_computed = 0 if self.window_start else self.first_draw
+# These three were set by hand.
+MAX_QUEUE_SCAN = 512  # It covers a server's default queue, while the Python API's queue has no bound.
+MAX_PAUSE_SECONDS = 0.05  # Streams wait this long for a step with prefill in it, which still reads as smooth.
+MIN_PREFILL_PER_DECODE = 3  # However slow decoding is, prompts get this many tokens for each decoded one.
 
 
-S = TypeVar("S", bound=Sequence)
+class Scheduler:
+    """Owns the queue, the batch and the state of their requests. It has no loop, clock or model.
 
+    `plan` admits, preempts and reserves blocks, but advances no request: only `commit` does.
+    """
 
-class Scheduler(Generic[S]):
-    def __init__(self, capacity: Capacity) -> None:
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first
-        self.pool = BlockPool(capacity)
-        self.preemptions = 0
-        self.tokens_beside_streams = capacity.step_tokens  # a lower budget, for steps that streams wait on
-        self._capacity, self._block_size = capacity, capacity.block_size
+    def __init__(self, capacity: Capacity, lookaheads: Sequence[Lookahead] = (), threads: int = 1) -> None:
+        """`threads` may share the work on grammars' masks."""
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # The oldest comes first.
+        self.kv_cache = KvCache(capacity)
+        self.preemptions = self.tokens_guessed = self.guesses_accepted = 0
+        self._capacity, self._lookaheads = capacity, lookaheads
+        self._output_processor = OutputProcessor(threads)
+        self._slow_grammars = SlowGrammars(threads)
+        self._tokens_within_pause = capacity.step_tokens  # This is learned from the steps that prefill.
         self._step = 0
 
-    def schedule(self) -> list[tuple[S, int]]:
-        """Sequences, each with the number of tokens to compute next. The caller must compute them."""
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        """Take a request out and free its blocks. If it is added again, its answer goes on unchanged."""
+        (self.running if request in self.running else self.waiting).remove(request)
+        self.kv_cache.release(request)
+
+    def plan(self, now: float = 0.0, hurry: Callable[[], bool] = lambda: False) -> Plan:
+        """What the next step computes. It has entries whenever there is work. `hurry` goes to look-aheads."""
         self._step += 1
         self._grow_running()
         if self.waiting:
             self._admit_waiting()
+        entries = self._plan_known_tokens(self._slow_grammars.sitting_out(self.running, now))
+        for lookahead in self._lookaheads if entries else ():
+            wanted = lookahead.wanted_room(entries, len(self.running))
+            if wanted is not None:
+                self._grant_room(entries, wanted)
+                if lookahead.propose(entries, hurry):
+                    return Plan(entries, lookahead)
+        return Plan(entries)
 
-        # Decoding first, so that streams flow. Prompts and sliding windows then take turns.
-        plan: list[tuple[S, int]] = []
-        others = []
-        for sequence in self.running:
-            if sequence.gap == 1 and len(plan) < self._capacity.step_tokens:
-                sequence.due_since = self._step + 1
-                plan.append((sequence, 1))
-            else:
-                others.append(sequence)
-        budget = self._capacity.step_tokens - len(plan)
-        if plan:  # however long decoding takes, prompts get a fair share beside it
-            budget = min(budget, max(self._block_size, 3 * len(plan), self.tokens_beside_streams - len(plan)))
-        return plan + self._prefills(others, budget) if others else plan
+    def commit(self, plan: Plan, sampled: list[SampledToken], seconds: float) -> list[tuple[Request, Output]]:
+        """Advance each request by what the runner, in `seconds`, has sampled. Returns the new outputs.
 
-    def lend(self, sequence: S, tokens: int) -> int:
-        """Room for up to this many tokens past the known ones, out of blocks that nobody needs yet."""
-        spare = (len(sequence.blocks) + self.pool.available) * self._block_size
-        tokens = min(tokens, min(spare, sequence.context) - sequence.window)
-        self._reserve(sequence, sequence.window + tokens)
-        return tokens
-
-    def remove(self, sequence: S) -> None:
-        """Forget a sequence that has finished or was cancelled."""
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._publish_computed(sequence)
-        self._release(sequence)
-
-    def _prefills(self, sequences: list[S], budget: int) -> list[tuple[S, int]]:
-        plan: list[tuple[S, int]] = []
-        size = self._block_size
-        writing: set[int] = set()  # published blocks that this step adds to
-        spare_draws = self._capacity.draws - len(self.running)  # each sequence has one of its own
-        for sequence in sorted(sequences, key=lambda s: (s.client.due_since, s.due_since)):
-            if budget == 0:
-                break
-            wanted, start = self._skip_shared(sequence, writing), sequence.tokens_computed
-            undrawn = sequence.first_draw - sequence.window_start - start
-            if not (count := min(wanted, budget, undrawn + 1 + spare_draws)):
-                continue
-            spare_draws -= max(0, count - undrawn - 1)
-            for index in range(start // size, min(sequence.published, -(-(start + count) // size))):
-                writing.add(sequence.blocks[index])
-                self.pool.filled[sequence.blocks[index]] = min(size, start + count - index * size)
-            if count > undrawn or not plan:  # one that only got the leftovers keeps its place in line
-                sequence.due_since = sequence.client.due_since = self._step + 2
-            plan.append((sequence, count))
-            budget -= count
-        return plan
-
-    def _skip_shared(self, sequence: S, writing: set[int]) -> int:
-        """Count as computed what others have put in its blocks. Returns how much it may add now.
-
-        Whoever holds a published block may fill it further, but only one of them in each step.
+        A request whose output is its last has left the scheduler.
         """
-        size, filled = self._block_size, self.pool.filled
-        for index in range(sequence.tokens_computed // size, sequence.published):
-            block, reached = sequence.blocks[index], sequence.tokens_computed >= index * size
-            if reached and block in writing:
-                return 0
-            if reached:
-                sequence.tokens_computed = index * size + filled[block]
-            elif filled[block]:  # it has outlived the block before it
-                return index * size - sequence.tokens_computed
-        return sequence.gap
+        results = plan.split(sampled)
+        if plan.lookahead:
+            plan.lookahead.observe(results, seconds)
+        self._learn_prefill_speed(plan, seconds)
 
-    def _admit_waiting(self) -> None:
-        """In order of arrival, except that a client who asks for many answers gets no more than its share."""
-        places = Counter(sequence.client for sequence in self.running)
-        while self.waiting:
-            sequence = self.waiting[0]
-            if places[sequence.client]:
-                sequence = min(islice(self.waiting, LOOKED_AT), key=lambda one: places[one.client])
-            if len(self.running) < self._capacity.sequences and self._admit(sequence):
-                self.waiting.remove(sequence)
-                self.running.append(sequence)
-                places[sequence.client] += 1
+        entries, jobs = [], []
+        for entry, result in zip(plan.entries, results, strict=True):
+            if entry.looks_ahead and NO_TOKEN in [one.token for one in result]:
+                # The logits may have overflowed past the answer's end, or in a wrong guess, which spoils the
+                # rows beside it. So the same tokens are planned again, with no look-ahead.
+                entry.request.may_look_ahead = False
+                self.tokens_guessed += len(entry.guesses)
                 continue
-            ((greediest, _),) = places.most_common(1)
-            surplus = [one for one in self.running if one.client is greediest][places[sequence.client] + 1 :]
-            if not surplus or self._lacking(sequence) > sum(
-                self.pool.held_once(one.blocks) for one in surplus
-            ):
-                self.waiting.remove(sequence)
-                self.waiting.appendleft(sequence)  # so that the room which comes free is kept for it
-                return
-            self._preempt(surplus[-1])
-            places[greediest] -= 1
+            new_tokens = entry.new_tokens(result)
+            if entry.guesses:
+                self.tokens_guessed += len(entry.guesses)
+                self.guesses_accepted += len(new_tokens) - 1
+            entries.append(entry)
+            jobs.append((entry.request.answer, result[: entry.scored], new_tokens))
 
-    def _preempt(self, sequence: S) -> None:
-        self.remove(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
+        outputs = []
+        for entry, output in zip(entries, self._output_processor.process(jobs), strict=True):
+            if output is None:
+                self._advance(entry, [])
+                continue
+            if isinstance(output, Delta):
+                self._advance(entry, output.token_ids)
+            if is_last(output):
+                self.remove(entry.request)
+            outputs.append((entry.request, output))
+        return outputs
 
-    def _lacking(self, sequence: S) -> int:
-        """How many more blocks would have to be available for it to be admitted."""
-        shared = sum(map(self.pool.in_use, self._keys(sequence, sequence.first_draw)))
-        return -(-sequence.window // self._block_size) - shared - self.pool.available
+    def close(self) -> None:
+        self._output_processor.close()
 
-    def _admit(self, sequence: S) -> bool:
-        """Give it blocks if there are enough, sharing those that hold no token whose logits it wants."""
-        if self._lacking(sequence) > 0:
-            return False
-        pool, keys = self.pool, self._keys(sequence, sequence.first_draw)
-        found = [pool.share(key) for key in keys]  # first, or taking one could evict another
-        for key, block in zip(keys, found, strict=True):
-            sequence.blocks.append(pool.take() if block is None else block)
-            pool.publish(sequence.blocks[-1], key)
-        if sequence.tokens_cached is None:
-            sequence.tokens_cached = (len(found) - found.count(None)) * self._block_size
-        sequence.published, sequence.due_since = len(keys), self._step
-        sequence.client.due_since = max(sequence.client.due_since, self._step)
-        return self._reserve(sequence, sequence.window)
+    def _advance(self, entry: PlanEntry, new_tokens: list[int]) -> None:
+        request = entry.request
+        if entry.position < request.blocks_published * self._capacity.block_size:
+            self.kv_cache.mark_filled(request, entry.position, entry.count)
+        if not new_tokens:
+            request.first_wanted += entry.scored
+            request.tokens_computed = entry.position + entry.count
+            return
+        request.tokens += new_tokens
+        request.first_wanted = len(request.tokens) - 1
+        request.window_start = max(0, len(request.tokens) - request.context)
+        # Right guesses and runs have computed all but the last new token. Cropping shifts every position.
+        request.tokens_computed = 0 if request.window_start else len(request.tokens) - 1
 
     def _grow_running(self) -> None:
-        """Make room for each new token, preempting the youngest. The oldest always fits alone."""
-        for sequence in self.running:  # the list may shrink from its end
-            if sequence.window_start and sequence.published:
-                self._release(sequence)  # it has begun to slide, and must not write over what is shared
-            if sequence.window <= len(sequence.blocks) * self._block_size:
-                continue
-            self._publish_computed(sequence)
-            while not self._reserve(sequence, sequence.window):
-                self._preempt(youngest := self.running[-1])
-                if youngest is sequence:
+        """Make room for each new token, preempting the youngest requests. The oldest always fits alone."""
+        for request in self.running:  # Preemption shortens the list from its end, which ends the loop sooner.
+            while not self.kv_cache.grow(request):
+                youngest = self.running[-1]
+                self._preempt(youngest)
+                if youngest is request:
                     return
 
-    def _reserve(self, sequence: S, tokens: int) -> bool:
-        """Give the sequence blocks for this many tokens, if there are enough."""
-        missing = -(-tokens // self._block_size) - len(sequence.blocks)
-        if missing > self.pool.available:
-            return False
-        sequence.blocks.extend(self.pool.take() for _ in range(missing))
-        return True
+    def _admit_waiting(self) -> None:
+        """Admit in order of arrival, except that no group keeps more than its share of the batch."""
+        places = Counter(request.group for request in self.running)
+        while self.waiting:
+            request = self.waiting[0]
+            if places[request.group]:
+                request = min(islice(self.waiting, MAX_QUEUE_SCAN), key=lambda one: places[one.group])
+            lacking = self.kv_cache.blocks_lacking(request)
+            if lacking <= 0 and len(self.running) < self._capacity.sequences:
+                self._admit(request)
+                places[request.group] += 1
+                continue
 
-    def _release(self, sequence: S) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.published, sequence.tokens_computed = [], 0, 0
+            ((largest_group, _),) = places.most_common(1)
+            members = [one for one in self.running if one.group is largest_group]
+            surplus = members[places[request.group] + 1 :]
+            if not surplus or lacking > sum(self.kv_cache.pool.count_unshared(one.blocks) for one in surplus):
+                # It goes to the front of the queue, so that the room which comes free is kept for it.
+                self.waiting.remove(request)
+                self.waiting.appendleft(request)
+                return
+            self._preempt(surplus[-1])
+            places[largest_group] -= 1
 
-    def _publish_computed(self, sequence: S) -> None:
-        for key in self._keys(sequence, sequence.tokens_computed)[sequence.published :]:
-            self.pool.filled[sequence.blocks[sequence.published]] = self._block_size
-            self.pool.publish(sequence.blocks[sequence.published], key)
-            sequence.published += 1
+    def _admit(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self.running.append(request)
+        cached_tokens = self.kv_cache.admit(request)
+        if request.answer.cached_tokens is None:  # After a preemption, it would count hits on its own blocks.
+            request.answer.cached_tokens = cached_tokens
+        request.waiting_since = self._step
+        request.group.waiting_since = max(request.group.waiting_since, self._step)
 
-    def _keys(self, sequence: S, tokens: int) -> list[bytes]:
-        """Of the whole blocks among its first `tokens`. A window that has slid is unlikely to come again."""
-        size, keys = self._block_size, sequence.keys
-        count = 0 if sequence.window_start or not self._capacity.cache_blocks else tokens // size
-        for index in range(len(keys), count):
-            previous = keys[-1] if keys else salt_key(sequence.cache_salt)
-            keys.append(block_key(previous, sequence.tokens[index * size : (index + 1) * size]))
-        return keys[:count]
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _plan_known_tokens(self, sitting_out: set[Request]) -> list[PlanEntry]:
+        """Decoding comes first, so that streams flow. Prefill gets what is left of the budget."""
+        entries: list[PlanEntry] = []
+        prefilling = []
+        for request in self.running:
+            if request in sitting_out:
+                continue
+            if request.tokens_uncomputed == 1 and len(entries) < self._capacity.step_tokens:
+                request.waiting_since = self._step + 1
+                entries.append(PlanEntry.of(request, request.tokens_computed, 1))
+            else:
+                prefilling.append(request)
+        if not prefilling:
+            return entries
+        decoding = len(entries)
+        budget = self._capacity.step_tokens - decoding
+        if decoding:
+            least = max(self._capacity.block_size, MIN_PREFILL_PER_DECODE * decoding)
+            budget = min(budget, max(least, self._tokens_within_pause - decoding))
+        return entries + self._plan_prefill(prefilling, budget)
+
+    def _plan_prefill(self, requests: list[Request], budget: int) -> list[PlanEntry]:
+        """Cut prompts and cropped windows into chunks. Groups take turns, and so do a group's requests."""
+        entries: list[PlanEntry] = []
+        being_written: set[int] = set()
+        # Each running request may sample one token. Scoring gets the rest of the runner's rows of logits.
+        spare_samples = self._capacity.samples - len(self.running)
+        for request in sorted(requests, key=lambda one: (one.group.waiting_since, one.waiting_since)):
+            if budget == 0:
+                break
+            span = self.kv_cache.span_to_prefill(request, being_written)
+            if not span:
+                continue
+            without_logits = request.first_wanted - request.window_start - span.start
+            count = min(len(span), budget, without_logits + 1 + spare_samples)
+            spare_samples -= max(0, count - without_logits - 1)
+            budget -= count
+            for index in self.kv_cache.published_blocks_in(request, span.start, count):
+                being_written.add(request.blocks[index])
+            # It goes to the back of the line, behind the next step's arrivals, unless it only got leftovers.
+            if count > without_logits or not entries:
+                request.waiting_since = request.group.waiting_since = self._step + 2
+            entries.append(PlanEntry.of(request, span.start, count))
+        return entries
+
+    def _grant_room(self, entries: list[PlanEntry], wanted: list[int]) -> None:
+        for entry, tokens in zip(entries, wanted, strict=True):
+            if tokens and not entry.request.is_cropped:  # A cropped window moves within its own blocks.
+                tokens = self.kv_cache.reserve_ahead(entry.request, tokens)
+            entry.room = tokens
+
+    def _learn_prefill_speed(self, plan: Plan, seconds: float) -> None:
+        """A step with less than a block of prefill says little about how fast prefill is."""
+        tokens = sum([entry.count for entry in plan.entries])
+        if tokens - len(plan.entries) >= self._capacity.block_size - 1 and seconds > 0:
+            self._tokens_within_pause = int(tokens * MAX_PAUSE_SECONDS / seconds)

@@ -61,12 +61,12 @@ def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
         if draw.allowed >= 0:
             _mask(logits, op.size, ints(state.lists) + draw.allowed)
 
-    count = _keep_top(logits, size, draw.top_k if draw.sharpness else 1, values, ids, spare)
+    count = _keep_top(logits, size, draw.top_k if draw.inverse_temperature else 1, values, ids, spare)
     peak = _peak(values, count)
     if not math.isfinite(peak):
         pick.token = NO_TOKEN
         return
-    winner = _race(draw, values, ids, count, peak, spare) if draw.sharpness else 0
+    winner = _race(draw, values, ids, count, peak, spare) if draw.inverse_temperature else 0
     pick.token = ids[winner] if draw.forced == NO_TOKEN else draw.forced
 
     if draw.logprobs >= 0:
@@ -125,7 +125,7 @@ def _keep_top(logits: Pointer, size: int, k: int, values: Pointer, ids: Pointer,
 @kernel
 def _race(draw: Record, values: Pointer, ids: Pointer, count: int, peak: Float32, uniforms: Pointer) -> int:
     """Apply top-p and min-p, and return the index with the greatest odds / noise (see `noise`)."""
-    total = _odds(values, count, peak, draw.sharpness, values)
+    total = _odds(values, count, peak, draw.inverse_temperature, values)
     floor = draw.min_p
     if draw.top_p < 1:
         floor = max(floor, _cutoff(values, count, max(draw.top_p * total, np.float32(1)), True))
@@ -178,11 +178,13 @@ def _peak(values: Pointer, count: int) -> Float32:
 
 
 @kernel
-def _odds(values: Pointer, count: int, peak: Float32, sharpness: Float32, target: Pointer) -> Float32:
+def _odds(
+    values: Pointer, count: int, peak: Float32, inverse_temperature: Float32, target: Pointer
+) -> Float32:
     """Write each value's probability relative to the peak's, and return their sum."""
     sums = splat(0.0)
     for at in range(0, count, LANES):
-        odds = exp((load(values + at) - peak) * sharpness)
+        odds = exp((load(values + at) - peak) * inverse_temperature)
         store(target + at, odds)
         sums = sums + odds
     return lane_sum(sums)

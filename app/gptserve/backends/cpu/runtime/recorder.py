@@ -116,7 +116,7 @@ class Recorder:
         if (role, picked) not in self._buffers:
             # An odd number of cache lines, so that the rows of a tile fall in different cache sets.
             stride = round_up(depth_of(size, narrow), GROUP) + 16
-            rows = self._capacity.draws if picked else self._capacity.step_tokens
+            rows = self._capacity.samples if picked else self._capacity.step_tokens
             self._buffers[role, picked] = self._arena.zeros(rows * stride).reshape(rows, stride)
         return Buffer(self._buffers[role, picked], size, picked, narrow)
 

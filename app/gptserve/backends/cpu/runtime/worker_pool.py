@@ -6,7 +6,7 @@ from gptserve.backends.cpu.runtime.compilation import compiled_replay
 from gptserve_model.errors import GptserveError
 
 
-class Crew:
+class WorkerPool:
     """A pool of worker threads. If one fails, so does the next step."""
 
     def __init__(self, state_address: int, threads: int) -> None:

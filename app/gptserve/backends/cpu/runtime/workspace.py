@@ -14,9 +14,9 @@ from gptserve.backends.cpu.language.target import BFLOAT16_DOT, LANES, PANEL
 from gptserve.backends.cpu.runtime.compilation import compiled_replay
 from gptserve.backends.cpu.runtime.memory import Arena, address, round_up
 from gptserve.backends.cpu.runtime.recorder import Program
-from gptserve.backends.cpu.runtime.worker_pool import Crew
+from gptserve.backends.cpu.runtime.worker_pool import WorkerPool
 from gptserve.backends.cpu.weights.packing import Packed, depth_of
-from gptserve.backends.interface import Capacity, Chunk, Pick
+from gptserve.backends.interface import Capacity, Chunk, SampledToken
 from gptserve.backends.tables import PICK, Layout, StepTables
 from gptserve_model.config import ModelConfig
 
@@ -54,7 +54,7 @@ class Workspace:
 
         layout = Layout.plan(config, capacity, capacity.step_tokens, span_rows=PANEL)
         self.tables = StepTables(layout, arena.zeros(layout.words, np.int32))
-        self._picks = arena.zeros(capacity.draws + capacity.run_rows, PICK)
+        self._picks = arena.zeros(capacity.samples + capacity.run_rows, PICK)
         head_room, score_stride = (block.value_panels + 1) * PANEL, round_up(config.context, 32) + 16
         scratch = max(
             attention.scratch_words(head_room, score_stride),
@@ -94,11 +94,13 @@ class Workspace:
         self._address = address(state)
         self._step_threads = state["threads"]
         self._ops: NDArray[np.void] | None = None
-        self._crew = Crew(self._address, threads)
+        self._crew = WorkerPool(self._address, threads)
 
-    def step(self, program: Program, chunks: Sequence[Chunk]) -> list[Pick]:
+    def step(self, program: Program, chunks: Sequence[Chunk]) -> list[SampledToken]:
         self.tables.fill(chunks)
-        self.run(program.ops, (self.tables.row_count + len(chunks[0].run)) * self._token_work // HELPER_WORK)
+        self.run(
+            program.ops, (self.tables.row_count + len(chunks[0].run_keys)) * self._token_work // HELPER_WORK
+        )
         return self.tables.read(self._picks)
 
     def run(self, ops: NDArray[np.void], helpers: int) -> None:

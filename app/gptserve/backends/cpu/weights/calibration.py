@@ -15,7 +15,7 @@ from gptserve.backends.cpu.runtime.memory import Arena, address
 from gptserve.backends.cpu.runtime.recorder import op_table, record
 from gptserve.backends.cpu.runtime.workspace import Workspace
 from gptserve.backends.cpu.weights.packing import Floats, Packed, pack_linear
-from gptserve.backends.interface import Capacity, Chunk, Draw
+from gptserve.backends.interface import Capacity, Chunk, SampleSpec
 from gptserve.backends.noise import noise_key
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import Weights
@@ -53,7 +53,9 @@ def _measure_inputs(
     seen: dict[str, list[Floats]] = {name: [] for name in program.inputs}
     tokens = [text * min(config.vocab_size, 1000) // TEXTS for text in range(TEXTS)]  # low ids are common
     for position in range(min(LENGTH, config.context)):
-        draws = [Draw(1.0, 0, 1.0, 0.0, noise_key(0, position, text), -1, None) for text in range(TEXTS)]
+        draws = [
+            SampleSpec(1.0, 0, 1.0, 0.0, noise_key(0, position, text), -1, None) for text in range(TEXTS)
+        ]
         chunks = [
             Chunk([tokens[text]], position, range(text, capacity.blocks, TEXTS), [draws[text]])
             for text in range(TEXTS)

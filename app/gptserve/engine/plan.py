@@ -1,0 +1,108 @@
+"""What one step is to do. The scheduler makes a plan, a runner computes it, and the scheduler commits it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gptserve.backends.interface import Chunk, SampledToken, SampleSpec
+from gptserve.engine.request import Request
+
+
+@dataclass(slots=True)
+class PlanEntry:
+    """One request's part in a step.
+
+    The runner returns a token for each of `specs`, and then `run` more: first the `scored` prompt tokens,
+    then the request's next token if the entry `samples`, and then one for each guess or token of the run.
+    """
+
+    request: Request
+    position: int  # The step computes known tokens from this position on,
+    count: int  # and this many of them.
+    scored: int  # This many tokens of the prompt get their log-probability.
+    samples: bool  # The entry reaches the last known token, so it samples a new one.
+    specs: list[SampleSpec]
+
+    # A look-ahead may use up to `room` further positions, for either guesses or a run.
+    room: int = 0
+    guesses: Sequence[int] = ()
+    run: int = 0
+
+    @classmethod
+    def of(cls, request: Request, position: int, count: int) -> "PlanEntry":
+        """The entry that computes these tokens, and samples wherever the request wants logits."""
+        tokens, sampler, first = request.tokens, request.answer.sampler, request.first_wanted
+        end = request.window_start + position + count
+        # The logits at one token score the token after it.
+        specs = [sampler.scoring_spec(token) for token in tokens[first + 1 : end + 1]]
+        scored, samples = len(specs), end == len(tokens)
+        if samples:
+            specs.append(sampler.spec())
+        return cls(request, position, count, scored, samples, specs)
+
+    @property
+    def decodes(self) -> bool:
+        return self.count == 1 and self.samples
+
+    @property
+    def looks_ahead(self) -> bool:
+        return bool(self.guesses or self.run)
+
+    def chunk(self) -> Chunk:
+        """The entry as plain data for the runner."""
+        request = self.request
+        start = request.window_start + self.position
+        tokens = request.tokens[start : start + self.count]
+        tokens += self.guesses
+        run_keys = request.answer.sampler.run_keys(self.run) if self.run else ()
+        return Chunk(tokens, self.position, request.blocks, self.specs, run_keys)
+
+    def new_tokens(self, sampled: list[SampledToken]) -> list[SampledToken]:
+        """The part of the runner's result that continues the answer: all up to the first wrong guess."""
+        new = sampled[self.scored :]
+        for index, guess in enumerate(self.guesses):
+            if guess != new[index].token:
+                return new[: index + 1]
+        return new
+
+
+class Lookahead(Protocol):
+    """A way to get more than one token of an answer out of a step.
+
+    In each step, the scheduler offers the plan's entries to each kind in turn, until one takes them. A
+    look-ahead changes only those entries: never a request, nor the scheduler.
+    """
+
+    def wanted_room(self, entries: Sequence[PlanEntry], running: int) -> list[int] | None:
+        """How many further positions it could use for each entry, or None to leave this step to others.
+
+        `running` counts the requests in the batch, of which some may have no entry.
+        """
+
+    def propose(self, entries: Sequence[PlanEntry], hurry: Callable[[], bool]) -> bool:
+        """Add guesses or runs within the `room` that each entry was given. False leaves the step to others.
+
+        Slow work should end once `hurry()` says that the engine has something else to attend to.
+        """
+
+    def observe(self, sampled: Sequence[list[SampledToken]], seconds: float) -> None:
+        """Learn from the step that it took: each entry's result, and how long the runner needed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The entries of one step, and the look-ahead that took part in it, if any did."""
+
+    entries: list[PlanEntry]
+    lookahead: Lookahead | None = None
+
+    def chunks(self) -> list[Chunk]:
+        return [entry.chunk() for entry in self.entries]
+
+    def split(self, sampled: list[SampledToken]) -> list[list[SampledToken]]:
+        """The runner's result, entry by entry."""
+        parts, end = [], 0
+        for entry in self.entries:
+            start, end = end, end + len(entry.specs) + entry.run
+            parts.append(sampled[start:end])
+        return parts
