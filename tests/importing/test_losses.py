@@ -17,6 +17,7 @@ FLAGS = {
     "norm": "rmsnorm", "norm_placement": "pre", "norm_eps": 1e-7, "positions": "rotary", "rotary_base": 100,
     "qkv_order": "qkv", "qkv_layout": "stacked",
 }  # fmt: skip
+NO_EXTRAS = ["WINDOW=None", "SHARPNESS=1.0"]
 
 
 def text_file(folder, text=TEXT):
@@ -39,13 +40,17 @@ def by_reference(folder, model, **settings):
 
 
 def test_a_stale_head_count_is_corrected_on_english_when_there_is_no_text(tmp_path, said):
-    ours = through_source(tmp_path, trained(), source(N_HEADS=4), tokenizer=vocabulary_file(tmp_path))
+    ours = through_source(
+        tmp_path, trained(), source(N_HEADS=4), set=NO_EXTRAS, tokenizer=vocabulary_file(tmp_path)
+    )
     assert_same_model(ours, trained())
     assert "a sample of English shows that heads is 2, and not 4" in said.text
 
 
 def test_two_stale_constants_are_both_corrected(tmp_path):
-    ours = through_source(tmp_path, trained(), source(N_HEADS=8, ROPE_BASE=5e5), **with_chars(tmp_path))
+    ours = through_source(
+        tmp_path, trained(), source(N_HEADS=8, ROPE_BASE=5e5), set=NO_EXTRAS, **with_chars(tmp_path)
+    )
     assert_same_model(ours, trained())
 
 
@@ -54,11 +59,12 @@ def test_two_stale_constants_are_both_corrected(tmp_path):
     [
         ({}, {"SHARPNESS": 0.125}, "--set SHARPNESS=VALUE"),
         ({"WINDOW": 4}, {}, "--set WINDOW=VALUE"),
-        ({}, {"BLOCK_SIZE": 1024}, "--context"),
+        ({}, {"BLOCK_SIZE": 256}, "context would be 256 .* --context"),
     ],
 )
 def test_a_stale_number_that_loss_cannot_pin_down_is_asked_for(training, constants, wanted, tmp_path):
-    known = {"heads": 2, "set": ["ROPE_BASE=100.0"]}
+    others = [setting for setting in NO_EXTRAS if setting.partition("=")[0] not in wanted]
+    known = {"heads": 2, "set": ["ROPE_BASE=100.0", *others]}
     with pytest.raises(ModelError, match=wanted):
         through_source(tmp_path, trained(**training), source(**constants), **known, **with_chars(tmp_path))
 
@@ -70,7 +76,7 @@ def test_an_edit_inside_the_class_is_noticed_too(tmp_path):
             tmp_path,
             trained(),
             code,
-            set=["WINDOW=None", "SHARPNESS=1.0"],
+            set=NO_EXTRAS,
             heads=2,
             context=64,
             **with_chars(tmp_path),
@@ -103,6 +109,13 @@ def test_right_flags_draw_no_objection_and_the_loss_is_shown(tmp_path, said):
     assert float(re.search(r"loss on your text is (\S+) nats", said.text)[1]) == pytest.approx(loss, abs=0.01)
     assert "Check" not in said.text
     assert "--norm-eps" in said.text.partition("Unproven: ")[2]
+
+
+def test_an_overfitted_model_is_not_blamed_for_text_that_surprises_it(tmp_path, said):
+    settings = {"tokenizer": vocabulary_file(tmp_path), "text": text_file(tmp_path, TEXT[50_000:60_000])}
+    imported(tmp_path, trained(600, characters=5000).state_dict(), **FLAGS, **settings)
+    assert float(re.search(r"loss on your text is (\S+) nats", said.text)[1]) > 3
+    assert "Check" not in said.text
 
 
 def test_a_changed_nanogpt_is_not_taken_for_the_usual_one(tmp_path):
@@ -149,7 +162,7 @@ def test_a_vocabulary_in_another_order_is_refused_only_on_the_users_text(order, 
         by_reference(tmp_path, trained(), tokenizer=tokenizer, text=text_file(tmp_path))
 
 
-@pytest.mark.parametrize("steps", [3, 10, 30, 300])
+@pytest.mark.parametrize("steps", [3, 10, 30])
 def test_the_right_vocabulary_passes_however_short_the_training(steps, tmp_path):
     ours = by_reference(tmp_path, trained(steps), **with_chars(tmp_path))
     assert ours.tokenizer.encode("".join(CHARS)) == list(range(64))

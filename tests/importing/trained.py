@@ -61,8 +61,8 @@ def build(code, vocab_size=64):
 
 
 @cache
-def trained(steps=300, **changes):
-    model, ids = build(source(**changes)), torch.tensor([CHARS.index(char) for char in TEXT])
+def trained(steps=300, characters=None, **changes):
+    model, ids = build(source(**changes)), torch.tensor([CHARS.index(char) for char in TEXT[:characters]])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     for _ in range(steps):
         windows = ids[torch.randint(len(ids) - 65, (8, 1)) + torch.arange(65)]

@@ -28,9 +28,11 @@ class Evidence:
         self._own: Sample | None = None
         self._has_tokenizer = tokenizer is not None
         if tokenizer and (path := settings.text or settings.chars):
-            self._own, coverage = own_sample(path, tokenizer)
+            self._own, coverage = own_sample(path, tokenizer, may_be_alphabet=not settings.text)
             if coverage < LEAST_COVERAGE:
                 self._refuse_vocabulary(f"it has tokens for only {coverage:.0%} of {path.name}")
+        elif settings.text:
+            log.warning("With --tokenizer none, no loss can be measured on --text.")
         self.sample = self._own  # the one that decides between values
         if tokenizer and (not self._own or len(self._own.ids) < DECIDING_TOKENS):
             self.sample = english_sample(tokenizer) or self._own

@@ -28,9 +28,16 @@ from gptserve_model.weights import check_weights
 log = logging.getLogger(__name__)
 
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual
+OFTEN_STALE = {"heads", "rotary_base"}  # even in a class that was built again to write a reference
 # What an edit to a class, or a default deep inside it, can change while the checkpoint still loads.
-EDITABLE = {"heads", "activation", "attention_scale", "embedding_scale", "norm", "norm_placement"}
-EDITABLE |= {"positions", "rotary_base"}
+EDITABLE = OFTEN_STALE | {
+    "activation",
+    "attention_scale",
+    "embedding_scale",
+    "norm",
+    "norm_placement",
+    "positions",
+}
 
 
 class Claim(NamedTuple):
@@ -119,6 +126,7 @@ class _Import:
             self._evidence.test_context(
                 self._roles, found.answers, context, "its table of sinusoids", ask=False
             )
+        self._evidence.test_answers(self._roles, found.answers, context, OFTEN_STALE, vouched=OFTEN_STALE)
         extent = self._extent(reference.length, context)
         return found.answers, context, _compared("the reference", "the reference", extent, found)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,12 +19,15 @@ LONG_WINDOW_TOKENS = 1024  # for what shows only late: a rotary base, an attenti
 MARGINS = {"heads": (0.005, 0.02), "activation": (0.005, 0.03), "rotary_base": (0.02, 0.03)}
 OTHER_MARGINS = (0.05, 0.08)
 LOSS_WORK = 5 * 10**10  # parameters times tokens for each candidate, which is a few seconds on a laptop
-FEWEST_TOKENS, MOST_TOKENS = 1024, 32_768
+FEWEST_TOKENS, MOST_TOKENS = 512, 32_768
 BATCH_LOGITS, BATCH_TOKENS = 2**22, 2048
 STANDARD_ERRORS = 5  # so many that hundreds of comparisons give no false win
 # A wrong value blurs a model's predictions, which helps on text that surprises it. So each candidate is
 # scored at its best temperature, and cannot win merely by being less sure.
 TEMPERATURES = (1.0, 0.8, 1.25, 1.6, 2.5)
+# An overfitted model still gains from blurred attention. In trials that was at most a seventh of what the
+# temperature gained, so this share of the latter is added to the margin.
+OVERCONFIDENCE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,15 @@ class Scorer:
         distinct = int(counts.count_nonzero())
         others = (counts - 1).clamp(min=0) + distinct / vocab_size
         self._unigram_losses = -(others / (len(sample.ids) - 1 + distinct)).log()
+        # The model in use is a candidate in every test, and is run only once.
+        self._scored: WeakKeyDictionary[Predict, dict[torch.Size, tuple[Tensor, Tensor]]] = (
+            WeakKeyDictionary()
+        )
 
     def windows(self, tokens: int, length: int = WINDOW_TOKENS) -> Tensor:
         """[rows, length + 1] ids, about `tokens` in all, from all through the text and with no overlap."""
         length = min(length, self.context, len(self._ids) - 1)
-        rows = max(1, min(tokens, len(self._ids) - 1) // length)
+        rows = max(1, min(max(tokens, WINDOW_TOKENS), len(self._ids) - 1) // length)
         starts = torch.linspace(0, len(self._ids) - length - 1, rows).long()
         return self._ids[starts[:, None] + torch.arange(length + 1)]
 
@@ -116,20 +124,33 @@ class Scorer:
     def _eliminate(self, candidates: list[Any], build: Build, margin: float, length: int) -> Verdict:
         """A little text rules out most candidates. The first gets all of the text before it is ruled out."""
         left, table, explained = candidates, {}, False
-        for tokens in sorted({max(FEWEST_TOKENS // 8, self.budget // share) for share in (64, 8, 1)}):
-            windows = self.windows(tokens, length)
-            tried = dict.fromkeys([candidates[0], *left])
-            losses = {value: self.losses(build(value), windows)[1] for value in tried}
+        stages = (self.windows(self.budget // share, length) for share in (64, 8, 1))
+        for windows in {windows.shape: windows for windows in stages}.values():
+            scored = {
+                value: self._score(build(value), windows) for value in dict.fromkeys([candidates[0], *left])
+            }
+            losses = {value: calibrated for value, (_, calibrated) in scored.items()}
             ranked = sorted(losses, key=lambda value: float(losses[value].mean()))
             best, table = losses[ranked[0]], {value: float(losses[value].mean()) for value in ranked}
             if clearly_worse(best, self.unigram_losses(windows), 0.0):
                 return Verdict(candidates, {})
-            explained = self.explains(best, windows)
-            left = [value for value in ranked if not clearly_worse(losses[value], best, margin)]
-            tied = all(_gap(losses[value], best)[1] < margin for value in left)
+            explained, needed = self.explains(best, windows), margin + allowance(*scored[ranked[0]])
+            left = [value for value in ranked if not clearly_worse(losses[value], best, needed)]
+            tied = all(_gap(losses[value], best)[1] < needed for value in left)
             if explained and tied and candidates[0] in left:
                 break
         return Verdict(left, table) if explained else Verdict(candidates, {})
+
+    def _score(self, predict: Predict, windows: Tensor) -> tuple[Tensor, Tensor]:
+        by_shape = self._scored.setdefault(predict, {})
+        if windows.shape not in by_shape:
+            by_shape[windows.shape] = self.losses(predict, windows)
+        return by_shape[windows.shape]
+
+
+def allowance(losses: Tensor, calibrated: Tensor) -> float:
+    """What a margin grows by, for a model that is too sure of itself on this text."""
+    return OVERCONFIDENCE_SHARE * float((losses - calibrated).mean())
 
 
 def clearly_worse(losses: Tensor, others: Tensor, margin: float) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from gptserve_model.importing.assembly import Answers, assemble, predictor, questions, relevant
-from gptserve_model.importing.losses import LONG_WINDOW_TOKENS, Predict, Scorer, Verdict, clearly_worse
+from gptserve_model.importing.losses import (
+    LONG_WINDOW_TOKENS,
+    Predict,
+    Scorer,
+    Verdict,
+    allowance,
+    clearly_worse,
+)
 from gptserve_model.importing.roles import Roles
 
 # Only an epsilon that is far off shows in the loss, so the many near the usual one are not worth a run.
@@ -20,8 +27,11 @@ def judge_answers(roles: Roles, answers: Answers, names: Iterable[str], scorer: 
     """For each of `names` that has other candidates, what the text says when only that answer changes."""
     candidates, verdicts = questions(roles) | {"norm_eps": EPSILONS}, {}
 
+    length = min(scorer.context, LONG_WINDOW_TOKENS)
+    in_use = predictor(roles, answers, length)
+
     def build(name: str, value: Any) -> Predict:
-        return predictor(roles, answers | {name: value}, min(scorer.context, LONG_WINDOW_TOKENS))
+        return in_use if value == answers[name] else predictor(roles, answers | {name: value}, length)
 
     for name in (name for name in names if name in relevant(answers)):
         values = dict.fromkeys([answers[name], *candidates[name]])
@@ -56,7 +66,7 @@ def failing_length(roles: Roles, answers: Answers, scorer: Scorer) -> int | None
     start = PIECE_TOKENS
     while start < length:
         chosen = has_context & (start <= position) & (position < 2 * start)
-        if clearly_worse(long[chosen], short[chosen], TOO_LONG):
+        if clearly_worse(long[chosen], short[chosen], TOO_LONG + allowance(short, calibrated)):
             return min(2 * start, length)
         start *= 2
     return None

@@ -17,12 +17,12 @@ EXCERPTS, EXCERPT_CHARACTERS = 8, 25_000  # enough tokens for any test, and quic
 ENGLISH_COVERAGE = 0.7  # with less of it left, as in the alphabet of DNA, the sample is no longer English
 
 
-def own_sample(path: Path, tokenizer: Tokenizer) -> tuple[Sample | None, float]:
+def own_sample(path: Path, tokenizer: Tokenizer, may_be_alphabet: bool) -> tuple[Sample | None, float]:
     """The user's text, unless it only lists characters; and the share of it that has tokens."""
     text = read_text(path)
     if not text.strip():
         raise ModelError(f"{path.name} is empty; give some of the text that the model was trained on")
-    if len(text) <= 2 * len(set(text)):  # an alphabet, perhaps with a separator, which no model predicts
+    if may_be_alphabet and len(text) <= 2 * len(set(text)):  # each character once, perhaps with a separator
         return None, 1.0
     if len(text) > EXCERPTS * EXCERPT_CHARACTERS:
         starts = range(0, len(text) // EXCERPTS * EXCERPTS, len(text) // EXCERPTS)

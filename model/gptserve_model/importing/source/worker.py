@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.importing.comparing import LONGEST_COMPARISON, Reference
 from gptserve_model.importing.losses import Predict, Scorer, Verdict
-from gptserve_model.importing.names import meaning
+from gptserve_model.importing.names import WINDOW, meaning
 from gptserve_model.importing.reading import read_saved
 from gptserve_model.importing.source.building import UNKNOWN_CONTEXT, Builder, Built, find
 from gptserve_model.importing.source.doubts import Doubt, find_doubts
@@ -129,7 +129,8 @@ class Investigation:
     def _conclude(self, doubts: list[Doubt], verdicts: dict[str, Verdict]) -> None:
         """Notes what is shown and what stays unproven, and asks at once for all that is unknown."""
         outcome, sample = self._outcome, self._job.sample
-        wanted, refuted = [] if outcome.context else ["--context N"], []
+        wanted = [] if outcome.context else ["--context N"]
+        refuted: dict[str, str] = {}
         for doubt in doubts:
             name, written, verdict = doubt.name, doubt.candidates[0], verdicts[doubt.name]
             outcome.tested.append(meaning(name) or name)
@@ -145,23 +146,27 @@ class Investigation:
                 self._settled |= {name: written} if value != written else {}
                 outcome.unproven.append(f"{name} = {written!r} ({doubt.origin})")
             else:
-                is_refuted = written not in verdict.contenders and (doubt.origin or name != "heads")
-                refuted += [f"{name} = {written!r} ({verdict.table})"] if is_refuted else []
+                if written not in verdict.contenders and (doubt.origin or name != "heads"):
+                    refuted[name] = f"{name} = {written!r} ({verdict.table})"
                 if name == "heads":
                     wanted.append(f"--heads N (one of {sorted(verdict.contenders)})")
                 else:
-                    wanted.append(f"--set {name}={'VALUE' if is_refuted else repr(written)}")
+                    wanted.append(f"--set {name}={'VALUE' if name in refuted else repr(written)}")
         if wanted:
             why = self._why_unknown(refuted, verdicts)
             raise ModelError(f"{why}. Give the values that you trained with:\n  {' '.join(wanted)}")
 
-    def _why_unknown(self, refuted: list[str], verdicts: dict[str, Verdict]) -> str:
+    def _why_unknown(self, refuted: dict[str, str], verdicts: dict[str, Verdict]) -> str:
         sample = self._job.sample
         if sample and refuted:
-            why = f"the loss on {sample.name} rules out {' and '.join(refuted)}, but shows no clear winner"
-            if any(verdict.is_contested for verdict in verdicts.values()):
-                why += f"; or else it was trained on fewer than {self._outcome.context} tokens (--context)"
-            return why + " (a mistake elsewhere in the class can look the same)"
+            values = " and ".join(refuted.values())
+            why = f"the loss on {sample.name} rules out {values}, but shows no clear winner"
+            # Past the length of training, a window or a larger base helps a model that had neither.
+            if any(
+                v.is_contested or WINDOW.fullmatch(name) for name, v in verdicts.items() if name in refuted
+            ):
+                return f"{why}; a context that is too long can look the same (see --context)"
+            return f"{why}; a mistake elsewhere in the class can look the same"
         why = "there is no --text to try values on"
         if sample and sample.own:
             why = "no value clearly wins on your text"
