@@ -4,13 +4,14 @@ import json
 import re
 
 import pytest
+import tokenizers
 import torch
 from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
 from tests.importing.checking import assert_same_model, imported, random_ids, save_reference, through_source
 from tests.importing.homemade import CONTEXT, Homemade
-from tests.importing.trained import CHARS, TEXT, build, source, trained
+from tests.importing.trained import CHARS, TEXT, build, source, train, trained
 
 FLAGS = {
     "heads": 2, "context": 64, "activation": "relu", "attention_scale": "head", "embedding_scale": 1,
@@ -160,6 +161,18 @@ def test_a_vocabulary_in_another_order_is_refused_only_on_the_users_text(order, 
     ].index("m")
     with pytest.raises(ModelError, match="does not explain your text"):
         by_reference(tmp_path, trained(), tokenizer=tokenizer, text=text_file(tmp_path))
+
+
+def test_word_pieces_of_the_right_size_from_other_text_are_refused(tmp_path):
+    right, wrong = tokenizers.ByteLevelBPETokenizer(), tokenizers.ByteLevelBPETokenizer()
+    for name, pieces, text in (("right", right, TEXT), ("wrong", wrong, TEXT[:50_000])):
+        pieces.train_from_iterator([text], 600, show_progress=False)
+        pieces.save(str(tmp_path / f"{name}.json"))
+    theirs = train(build(source(), 600), right.encode(TEXT).ids, steps=150)
+    ours = by_reference(tmp_path, theirs, tokenizer=tmp_path / "right.json", text=text_file(tmp_path))
+    assert ours.tokenizer.encode("the value") == right.encode("the value").ids
+    with pytest.raises(ModelError, match="does not explain your text"):
+        by_reference(tmp_path, theirs, tokenizer=tmp_path / "wrong.json", text=text_file(tmp_path))
 
 
 @pytest.mark.parametrize("steps", [3, 10, 30])

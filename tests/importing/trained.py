@@ -60,13 +60,16 @@ def build(code, vocab_size=64):
     return scope["GPT"](vocab_size).eval()
 
 
-@cache
-def trained(steps=300, characters=None, **changes):
-    model, ids = build(source(**changes)), torch.tensor([CHARS.index(char) for char in TEXT[:characters]])
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+def train(model, ids, steps):
+    ids, optimizer = torch.tensor(ids), torch.optim.AdamW(model.parameters(), 1e-2)
     for _ in range(steps):
         windows = ids[torch.randint(len(ids) - 65, (8, 1)) + torch.arange(65)]
         F.cross_entropy(model(windows[:, :-1]).mT, windows[:, 1:]).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model
+
+
+@cache
+def trained(steps=300, characters=None, **changes):
+    return train(build(source(**changes)), [CHARS.index(char) for char in TEXT[:characters]], steps)

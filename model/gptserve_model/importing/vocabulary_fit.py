@@ -15,6 +15,9 @@ SWAP_GAIN = 20.0  # nats over the whole text, below which a swap of two ids fits
 # The nats for each token by which other ids must do better. Where the model reads the text, one misplaced
 # letter costs 0.05 or more. Where it has hardly begun to, shuffling ids can gain 0.1 by luck.
 FINE_MARGIN, COARSE_MARGIN = 0.02, 0.3
+# The nats that a higher temperature gains. A model that has hardly begun is unsure, and gained 0.01 in
+# trials; one that reads through another model's word pieces is sure and wrong, and gained 0.25 to 0.8.
+OVERCONFIDENCE = 0.1
 ALPHABET_SIZE = 512  # in a larger vocabulary, a name that is common only in this text gains by another id
 # The largest singular value of a random matrix is within a tenth of this ratio's 1. Training raises it.
 TRAINED_RATIO = 1.3
@@ -34,14 +37,17 @@ def measure_fit(predict: Predict, scorer: Scorer, roles: Roles) -> Fit:
     windows = scorer.windows(min(scorer.budget, SCORED_TOKENS))
     losses, calibrated = scorer.losses(predict, windows)
     explained, guessing = scorer.explains(calibrated, windows), math.log(scorer.vocab_size)
+    unigram, is_sure = scorer.unigram_losses(windows), (losses - calibrated).mean() > OVERCONFIDENCE
     objection = None
     if explained or looks_trained(roles):  # no vocabulary explains a text to random weights
         fine = explained and scorer.sample.own and scorer.vocab_size <= ALPHABET_SIZE
         if not explained and clearly_worse(losses, torch.full_like(losses, guessing), COARSE_MARGIN):
             objection = f"guessing would give {guessing:.2f}"
+        elif is_sure and clearly_worse(calibrated, unigram, COARSE_MARGIN):
+            objection = f"counting its tokens would give {unigram.mean():.2f}"
         elif gain := _gain_by_other_ids(predict, scorer, windows, losses, fine):
             objection = f"giving some of its tokens other ids lowers that by {gain:.2f}"
-    return Fit(float(losses.mean()), float(scorer.unigram_losses(windows).mean()), explained, objection)
+    return Fit(float(losses.mean()), float(unigram.mean()), explained, objection)
 
 
 def looks_trained(roles: Roles) -> bool:
