@@ -27,6 +27,7 @@ FINE = ("norm_eps",)
 SCORES_ONLY = ("attention_scale", "rotary_base")
 RESTARTS = 100
 OTHER_PLACEMENTS_SEARCHED = 3  # of those that beat the likeliest in a quick search
+HEAD_START_TRIALS = 600  # names are mostly right, and ranking the other placements costs thousands
 LATE = 4  # positions that must match before a mismatch is blamed on the length and not on an option
 
 Placement = tuple[Roles, Questions]
@@ -108,7 +109,7 @@ def _closest(placements: Iterable[Placement], references: list[Reference]) -> tu
     """The placement of the tensors that comes closest. The first is searched unless another matches."""
     others = (Search(roles, questions, references, TorchOps) for roles, questions in placements)
     searches = [likeliest := next(others)]
-    if likeliest.first_token_error() > CLOSE:
+    if likeliest.first_token_error(HEAD_START_TRIALS) > CLOSE:
         searches = sorted([likeliest, *others], key=Search.first_token_error)
     found = []
     for search in [*searches[: min(searches.index(likeliest), OTHER_PLACEMENTS_SEARCHED)], likeliest]:
@@ -138,13 +139,14 @@ class Search:
     def run(self) -> Answers:
         answers = self._usual
         if self._causal:  # a first token attends only to itself, so it shows all but the attention scores
-            answers = self._explore(answers, [n for n in answers if n not in SCORES_ONLY], self.ids[:, :1])
-        return self._explore(answers, list(answers), self.ids)
+            names = [name for name in answers if name not in SCORES_ONLY]
+            answers = self._explore(answers, names, self.ids[:, :1], self._trials)
+        return self._explore(answers, list(answers), self.ids, self._trials)
 
-    def first_token_error(self) -> float:
-        """What one quick descent reaches, which is enough to rank placements of the tensors."""
+    def first_token_error(self, trials: int = 0) -> float:
+        """What one descent and a few more `trials` reach, which is enough to rank placements."""
         names, ids = [name for name in self._usual if name not in (*SCORES_ONLY, *FINE)], self.ids[:, :1]
-        return self.error(self._descend(self._usual, names, ids, last_trial=0), ids)
+        return self.error(self._explore(self._usual, names, ids, min(trials, self._trials)), ids)
 
     def is_close(self, answers: Answers) -> bool:
         return self.error(answers, self.ids) < self._close
@@ -221,9 +223,9 @@ class Search:
             )
         return self._errors[key]
 
-    def _explore(self, answers: Answers, names: list[str], ids: Tensor) -> Answers:
+    def _explore(self, answers: Answers, names: list[str], ids: Tensor, trials: int) -> Answers:
         """Descend from `answers`, and then from random ones until something is close."""
-        rng, last_trial = random.Random(0), len(self._errors) + self._trials
+        rng, last_trial = random.Random(0), len(self._errors) + trials
         best = self._descend(answers, names, ids, last_trial)
         for _ in range(RESTARTS):
             if self.error(best, ids) < self._close or len(self._errors) > last_trial:
