@@ -13,6 +13,7 @@ from gptserve_model.importing.verifying.losses import (
     Predict,
     Scorer,
     Verdict,
+    allowance,
     clearly_worse,
 )
 
@@ -26,8 +27,11 @@ def judge_answers(roles: Roles, answers: Answers, names: Iterable[str], scorer: 
     """For each of `names` that has other candidates, what the text says when only that answer changes."""
     candidates, verdicts = questions(roles) | {"norm_eps": EPSILONS}, {}
 
+    length = min(scorer.context, LONG_WINDOW_TOKENS)
+    in_use = predictor(roles, answers, length)
+
     def build(name: str, value: Any) -> Predict:
-        return predictor(roles, answers | {name: value}, min(scorer.context, LONG_WINDOW_TOKENS))
+        return in_use if value == answers[name] else predictor(roles, answers | {name: value}, length)
 
     for name in (name for name in names if name in relevant(answers)):
         values = dict.fromkeys([answers[name], *candidates[name]])
@@ -62,7 +66,7 @@ def failing_length(roles: Roles, answers: Answers, scorer: Scorer) -> int | None
     start = PIECE_TOKENS
     while start < length:
         chosen = has_context & (start <= position) & (position < 2 * start)
-        if clearly_worse(long[chosen], short[chosen], TOO_LONG):
+        if clearly_worse(long[chosen], short[chosen], TOO_LONG + allowance(short, calibrated)):
             return min(2 * start, length)
         start *= 2
     return None
