@@ -15,6 +15,6 @@ def load(model: str | PathLike[str] | None = None, **settings: Any) -> "Language
     `settings` are the options of `gptserve serve` that say how a model is run, such as `dtype` and
     `speculation`; and for a checkpoint that other code saved, those of `gptserve import`, such as `source`.
     """
-    from gptserve.library import LanguageModel  # late, so that the command line starts fast
+    from gptserve.library import LanguageModel  # It is imported late, so that the command line starts fast.
 
     return LanguageModel(model, **settings)

@@ -19,23 +19,27 @@ VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 @dataclass(frozen=True)
 class Row:
+    """What one number of clients got."""
+
     clients: int
     tokens_per_second: float
     first_token_ms: float
-    per_token_ms: float  # within one stream
-    # Of each limit, what plain decoding would need for this speed.
+    per_token_ms: float  # This is the pace within one stream.
+    # Plain decoding would need this share of each limit for this speed.
     memory_share: float
     arithmetic_share: float
 
 
 class Bench:
+    """Sends the standard load straight to an engine, with no HTTP."""
+
     def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
         self._engine, self._ceilings = engine, ceilings
         room = min(engine.model.config.context, engine.runner.capacity.tokens)
         self.prompt_tokens = max(1, min(PROMPT_TOKENS, room // 3))
         self.new_tokens = max(1, min(NEW_TOKENS, room - self.prompt_tokens))
         self._started = 0
-        self._text: list[int] = []  # of the model's own writing, which needs no tokenizer
+        self._text: list[int] = []  # Prompts are cut from the model's own writing, which needs no tokenizer.
         while len(self._text) < 4 * self.prompt_tokens:
             request = self._prepare([self._started % engine.model.config.vocab_size], temperature=1)
             engine.submit(request)
@@ -44,7 +48,8 @@ class Bench:
     def run(self, clients: int, seconds: float) -> Row:
         """Each client sends one request after another, until `seconds` have passed."""
         events: SimpleQueue[tuple[Request, float]] = SimpleQueue()
-        times: dict[Request, list[float]] = {}  # when it was sent, and when each part came
+        # Each list has when the request was sent, and when each part came.
+        times: dict[Request, list[float]] = {}
         began = ended = time.perf_counter()
         for _ in range(clients):
             self._send(events, times)

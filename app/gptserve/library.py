@@ -52,7 +52,7 @@ class Stream:
 
 
 class LanguageModel:
-    """Safe to share between threads, whose requests are batched together."""
+    """A loaded model. It is safe to share between threads, whose requests are batched together."""
 
     def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
         try:

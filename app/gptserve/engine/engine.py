@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 from gptserve.backends.interface import Runner
 from gptserve.backends.reference.attention_maps import attention_maps
 from gptserve.engine.admission import Admission
-from gptserve.engine.decoding.answer import is_last
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.plan import Lookahead
 from gptserve.engine.request import Request, RequestGroup
-from gptserve.engine.results import Completion, Delta
+from gptserve.engine.results import Completion, Delta, is_last
 from gptserve.engine.scheduling.scheduler import Scheduler
 from gptserve.engine.snapshot import EngineSnapshot, Statistics, Status
 from gptserve.engine.time_slicer import TimeSlicer

@@ -10,6 +10,8 @@ Fields = TypeVar("Fields", bound=BaseModel)
 
 
 class InvalidRequestError(GptserveError):
+    """The request itself is at fault. `param` names the field, if it is one field."""
+
     def __init__(self, param: str | None, problem: str) -> None:
         super().__init__(f"{param}: {problem}" if param else problem)
         self.param, self.problem = param, problem

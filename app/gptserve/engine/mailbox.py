@@ -4,13 +4,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from gptserve.engine.results import Completion, Delta
+from gptserve.engine.results import Completion, Delta, Output, is_last
 from gptserve_model.errors import GptserveError
 
 
 class Mailbox:
+    """A queue with one writer and one reader, whose deltas merge for as long as nobody takes them."""
+
     def __init__(self) -> None:
-        self._items: deque[Delta | GptserveError] = deque()
+        self._items: deque[Output] = deque()
         self._wake: Callable[[bool], None] = lambda _: None
         self._streaming = self._begun = False
 
@@ -21,34 +23,42 @@ class Mailbox:
         """
         self._wake, self._streaming = wake, streaming
 
-    def put(self, item: Delta | GptserveError) -> None:
+    def put(self, item: Output) -> None:
         self._items.append(item)
-        if (last := type(item) is not Delta) or self._streaming:
+        last = is_last(item)
+        if last or self._streaming:
             self._wake(last or not self._begun)
             self._begun = True
 
     def take(self) -> Delta | None:
         """All that has arrived, as one delta: a Completion if it is the end. Raises a failure in its turn."""
+        items = self._items
         if not self._streaming:
-            last = self._items[-1] if self._items else None
-            if isinstance(last, GptserveError):
-                raise last
-            if not isinstance(last, Completion):
+            newest = items[-1] if items else None
+            if isinstance(newest, GptserveError):
+                raise newest
+            if not isinstance(newest, Completion):
                 return None
         deltas = []
-        while self._items and isinstance(item := self._items[0], Delta):
+        while items:
+            item = items[0]
+            if isinstance(item, GptserveError):
+                if not deltas:
+                    raise item
+                self._wake(True)  # The reader gets the text first, and must come back for the failure.
+                break
             deltas.append(item)
-            self._items.popleft()
-        if self._items and isinstance(failure := self._items[0], GptserveError):
-            if not deltas:
-                raise failure
-            self._wake(True)
-        if len(deltas) < 2:
-            return deltas[0] if deltas else None
-        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
-        return replace(
-            deltas[-1],
-            text="".join(delta.text for delta in deltas),
-            token_ids=[token for delta in deltas for token in delta.token_ids],
-            logprobs=None if deltas[-1].logprobs is None else logprobs,
-        )
+            items.popleft()
+        return _merged(deltas) if deltas else None
+
+
+def _merged(deltas: list[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=None if deltas[-1].logprobs is None else logprobs,
+    )

@@ -17,6 +17,7 @@ from pydantic import (
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import OnContextFull
 
+# The limits were set by hand, far above ordinary use, to bound what one request can cost.
 MAX_NEW_TOKENS = 2**17
 NO_LIMIT = -1  # As `max_new_tokens`, it lets the answer fill the context.
 MAX_DEPTH = 100
@@ -36,7 +37,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def random_seed() -> int:
-    return secrets.randbits(53)  # exact as a JavaScript number
+    return secrets.randbits(53)  # JavaScript holds a number of this size exactly.
 
 
 class GenerationOptions(BaseModel):

@@ -3,26 +3,34 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gptserve_model.errors import GptserveError
+
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(unsafe_hash=True)  # not frozen, which would make each take three times as long to create
+@dataclass(unsafe_hash=True)  # Freezing it would make each take three times as long to create.
 class Alternative:
+    """A token and its log-probability."""
+
     id: int
     token: str
-    logprob: float | None  # None only for the first token of a scored prompt
+    logprob: float | None  # It is None only for the first token of a scored prompt.
 
 
 @dataclass
 class TokenLogprob(Alternative):
+    """A token of the text, with the likeliest tokens that could have stood in its place."""
+
     top: list[Alternative]
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The token counts of one answer."""
+
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = field(compare=False)  # an answer is the same, whatever the cache held
+    cached_tokens: int = field(compare=False)  # An answer is the same, whatever the cache held.
     cropped_tokens: int
 
 
@@ -43,3 +51,11 @@ class Completion(Delta):
     finish_reason: FinishReason
     seed: int
     usage: Usage
+
+
+Output = Delta | GptserveError
+
+
+def is_last(output: Output) -> bool:
+    """Whether it is a `Completion` or an error, either of which ends its request."""
+    return type(output) is not Delta

@@ -5,5 +5,5 @@ from contextlib import suppress
 
 
 def trim_heap() -> None:
-    with suppress(AttributeError, OSError, TypeError):  # another C library
+    with suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such function.
         ctypes.CDLL(None).malloc_trim(0)

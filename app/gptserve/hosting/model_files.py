@@ -14,14 +14,14 @@ class Version(NamedTuple):
     """A checkpoint or a Hugging Face folder, as it was at one moment."""
 
     path: Path
-    stamps: dict[int, tuple[int, int, int]]  # for each file's inode: its size, mtime and ctime
+    stamps: dict[int, tuple[int, int, int]]  # Each file's inode maps to its size, mtime and ctime.
 
     def was_rewritten(self, later: "Version") -> bool:
         """Whether a file has changed in place, so that a reader may have seen parts of both versions."""
         return any(later.stamps.get(inode, stamp) != stamp for inode, stamp in self.stamps.items())
 
 
-Models = Mapping[str, Version]  # by the name that each is served under
+Models = Mapping[str, Version]  # The key is the name that the model is served under.
 
 
 def models_in(folder: Path, before: Models) -> Models:

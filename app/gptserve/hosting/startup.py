@@ -41,7 +41,7 @@ def start_engine(
     trim_heap()
     info = replace(model.info, name=name or model.name)
     parameters, runner = model.parameters, create_runner(model, settings)
-    del model  # before a draft is made, so that three copies of the weights are never held
+    del model  # It goes before a draft is made, so that three copies of the weights are never held.
     lookaheads, threads = lookaheads_for(runner, settings.speculation), choose_threads(settings)
     engine = Engine(
         info, runner, lookaheads, max_queue=max_queue, threads=threads, time_slicer=time_slicer
@@ -80,7 +80,7 @@ def open_catalog(
             watcher = Watcher(catalog, lambda _: model_at(path), load)
         engine = load(source)
         catalog.put(engine.model.name, engine)
-        del engine  # or a replaced model would never be freed
+        del engine  # Otherwise this frame would keep a replaced model alive.
         if watcher:
             watcher.start(already_loaded=True)
     with closing(watcher) if watcher else nullcontext():

@@ -17,7 +17,9 @@ from gptserve.hosting.model_files import Models, Version
 from gptserve_model.errors import GptserveError
 
 log = logging.getLogger(__name__)
-POLL_SECONDS = 0.5
+POLL_SECONDS = (
+    0.5  # It was set by hand: a change must hold for two polls, so a reload begins within a second.
+)
 # A load may fail for a reason that passes, such as a lack of memory, so it is tried again. The wait
 # doubles each time, so that a file which really is broken costs next to nothing.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 3600.0
@@ -29,21 +31,24 @@ class _Attempt:
     """How loading one version of a model has gone."""
 
     version: Version
-    due: float = -math.inf  # when to try it next; never, once it is served
+    due: float = -math.inf  # This is when to try it next, which is never once it is served.
     retry_seconds: float = 0.0
     problem: str | None = None
 
 
 class Watcher:
-    """`find` lists the models, given the last listing. `load` takes a model's path and its name."""
+    """Polls on a thread of its own, and loads each model that is new or changed.
+
+    `find` lists the models, given the last listing. `load` takes a model's path and its name.
+    """
 
     def __init__(
         self, catalog: Catalog, find: Callable[[Models], Models], load: Callable[[Path, str], Engine]
     ) -> None:
         self._catalog, self._find, self._load = catalog, find, load
-        self._seen = find({})  # at the last poll
+        self._seen = find({})  # This is what the last poll found.
         self._attempts: dict[str, _Attempt] = {}
-        self._problem: str | None = None  # with the last poll
+        self._problem: str | None = None  # This is what went wrong with the last poll.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gptserve-watcher", daemon=True)
 

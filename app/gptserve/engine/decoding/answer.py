@@ -9,18 +9,10 @@ from gptserve.engine.decoding.sampler import Sampler
 from gptserve.engine.decoding.text_stream import TextStream
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.options import GenerationOptions
-from gptserve.engine.results import Alternative, Completion, Delta, FinishReason, TokenLogprob, Usage
-from gptserve_model.errors import GptserveError
+from gptserve.engine.results import Alternative, Completion, Delta, FinishReason, Output, TokenLogprob, Usage
 from gptserve_model.model import ModelInfo
 
 LOWEST_LOGPROB = -9999.0  # This stands for an impossible token, since JSON has no infinity.
-
-Output = Delta | GptserveError
-
-
-def is_last(output: Output) -> bool:
-    """Whether it is a `Completion` or an error, either of which ends its request."""
-    return type(output) is not Delta
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gptserve.backends.interface import SampledToken
-from gptserve.engine.decoding.answer import Answer, Output
+from gptserve.engine.decoding.answer import Answer
+from gptserve.engine.results import Output
 
 # A grammar's next mask is computed without the GIL. One more thread is woken for this much of that work,
 # which was set by hand to be well above what waking it costs.

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from gptserve.backends.interface import NO_TOKEN, Capacity, SampledToken
-from gptserve.engine.decoding.answer import Output, is_last
 from gptserve.engine.decoding.output_processor import OutputProcessor
 from gptserve.engine.plan import Lookahead, Plan, PlanEntry
 from gptserve.engine.request import Request
-from gptserve.engine.results import Delta
+from gptserve.engine.results import Delta, Output, is_last
 from gptserve.engine.scheduling.kv_cache import KvCache
 from gptserve.engine.scheduling.slow_grammars import SlowGrammars
 

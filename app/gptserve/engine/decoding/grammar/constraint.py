@@ -24,15 +24,17 @@ MAX_GRAMMAR_CHARACTERS = 100_000
 # its fuel holds a step up for 20 to 70 ms. A state takes 1 to 4 kB, and one mask adds a few thousand at most.
 MASK_FUEL = 1_000_000
 MAX_LEXER_STATES = 50_000
-TOKENS_BETWEEN_RESTARTS = 16  # \w{1,50000}, as hungry as a sensible grammar gets, fills a lexer in hundreds
-FORCED_BYTES = 512  # several of the longest tokens, so that the cut does not change the first
-SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
-NO_TOKEN_FITS = "NoExtensionBias"  # the error with which llguidance reports an empty mask
+# A grammar as hungry as \w{1,50000} takes hundreds of tokens to fill a lexer, so one that fills it again
+# within this many is too complex.
+TOKENS_BETWEEN_RESTARTS = 16
+FORCED_BYTES = 512  # This holds several of the longest tokens, so the cut does not change the first.
+SPECIAL = b"\xff"  # llguidance puts this mark on a token that is not text.
+NO_TOKEN_FITS = "NoExtensionBias"  # llguidance reports an empty mask with this error.
 SIMPLIFY = {
     "regex": "use fewer options, or fewer repeats inside repeats",
     "json_schema": "look for repeats inside repeats, a large multipleOf, endless recursion or many options",
 }
-# Sets of tokens that llguidance can allow all at once, where a string takes any text. These are its own
+# llguidance can allow each of these sets of tokens at once, where a string takes any text. These are its own
 # sets, less the two line separators that "." does not match in JavaScript.
 TEXT = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'
 SLICES = [r"[\x20\x0A\x0D\x09]+", TEXT + "{1,10}", TEXT + "{1,30}", TEXT + "+"]
@@ -184,17 +186,18 @@ class Constraint:
     def __init__(self, grammar: _Grammar, matcher: LLMatcher) -> None:
         self._grammar, self._matcher = grammar, matcher
         self._tokens: list[int] = []
-        self._number = b""  # the end of the text, as far back as it could be a number
+        self._number = b""  # This is the end of the text, as far back as it could be a number.
         self._is_guess, self._restarted_at = False, 0
-        self._scout, self._scouted = matcher.deep_copy(), 0  # for guesses, and the tokens that it has taken
-        self._look_ahead()
+        # Guesses start from this matcher, which has taken this many tokens.
+        self._guess_matcher, self._guess_tokens_taken = matcher.deep_copy(), 0
+        self._update_mask()
 
     def copy(self) -> "Constraint":
         """The same place, for an answer of its own. Takes as long as compiling the grammar."""
         twin = copy.copy(self)
-        twin._tokens, twin._scout = self._tokens.copy(), self._scout.deep_copy()
+        twin._tokens, twin._guess_matcher = self._tokens.copy(), self._guess_matcher.deep_copy()
         twin._restart()
-        twin._look_ahead()
+        twin._update_mask()
         if twin.stuck:
             raise twin.dead_end()
         return twin
@@ -203,9 +206,9 @@ class Constraint:
         """The same place, cheaply. Nothing that is done with it changes what becomes of the answer."""
         twin = copy.copy(self)
         if not self._is_guess:
-            self._scout.consume_tokens(self._tokens[self._scouted :])
-            self._scouted = len(self._tokens)
-        twin._matcher = (self._matcher if self._is_guess else self._scout).deep_copy()
+            self._guess_matcher.consume_tokens(self._tokens[self._guess_tokens_taken :])
+            self._guess_tokens_taken = len(self._tokens)
+        twin._matcher = (self._matcher if self._is_guess else self._guess_matcher).deep_copy()
         twin._tokens, twin._is_guess = self._tokens.copy(), True
         return twin
 
@@ -215,7 +218,7 @@ class Constraint:
         if self._grammar.param == "json_schema":
             text = self._number + self._grammar.vocabulary.tokens[token]
             self._number = text[len(text.rstrip(NUMBER_BYTES)) :]
-        self._look_ahead()
+        self._update_mask()
 
     def allows(self, token: int) -> bool:
         return bool(self.allowed[token // 32] >> token % 32 & 1)
@@ -256,15 +259,15 @@ class Constraint:
         if self._tokens:
             self._matcher.consume_tokens(self._tokens)
 
-    def _look_ahead(self) -> None:
+    def _update_mask(self) -> None:
         size, started = self._grammar.vocabulary.size, time.perf_counter()
         accepting, mask = self._matcher.is_accepting(), self._matcher.compute_bitmask()
         if self._matcher.is_error() and self._may_restart():
-            self._restart()  # the lexer may only be full of states that a long answer has left behind
+            self._restart()  # The lexer may only be full of states that a long answer has left behind.
             accepting, mask = self._matcher.is_accepting(), self._matcher.compute_bitmask()
-        # The mask is replaced and never changed afterwards, since copies and draws share it.
+        # The mask is replaced and never changed afterwards, since copies and specs share it.
         self.allowed: NDArray[np.int32] = np.frombuffer(mask, np.int32)[: -(-size // 32)].copy()
-        if size % 32:  # clear the lent EOS
+        if size % 32:  # The EOS that was lent to llguidance lies past the vocabulary, so its bit is cleared.
             self.allowed[-1] &= (1 << size % 32) - 1
         if self._number and EXPONENT_BEGUN.fullmatch(self._number):
             self._forbid_overflow()
@@ -272,12 +275,12 @@ class Constraint:
         # A matcher that fails stops too, and offers EOS as if the answer were whole.
         self.complete = blocked and accepting and not self._matcher.is_error()
         self.stuck = blocked and not self.complete
-        self.seconds = time.perf_counter() - started  # the next mask is likely to take as long
+        self.seconds = time.perf_counter() - started  # The next mask is likely to take as long.
 
     def _forbid_overflow(self) -> None:
         """Clients would read 1e999 as infinity, and no schema can forbid it and keep 6e23."""
         if b'"' in JSON_STRING.sub(b"", self._grammar.spell(self._tokens)):
-            return  # this is inside a string
+            return  # The digits are inside a string.
         for token, digits in self._grammar.vocabulary.digit_tokens.items():
             if self.allows(token) and math.isinf(float(self._number + digits)):
                 self.allowed.view(np.uint32)[token // 32] ^= 1 << token % 32

@@ -12,7 +12,8 @@ from typing import Any
 def _word_except(words: Collection[str], first: str, rest: str) -> str:
     """A regex for one of the characters `first` and then some of `rest`, unless they spell one of `words`."""
     starts = sorted({word[0] for word in words if word})
-    options = [f"[{''.join(c for c in first if c not in starts)}][{rest}]{{0,50}}"]  # within a label's 63
+    # That keeps a label within 63 characters.
+    options = [f"[{''.join(c for c in first if c not in starts)}][{rest}]{{0,50}}"]
     for start in starts:
         endings = [word[1:] for word in words if word.startswith(start)]
         options.append(start + _word_except(endings, rest, rest) + ("" if "" in endings else "?"))
@@ -30,11 +31,11 @@ def _label(first: str, more: str) -> str:
 
 
 YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-FOURTH = "(?:0[48]|[2468][048]|[13579][26])"  # the multiples of four from 04 to 96
+FOURTH = "(?:0[48]|[2468][048]|[13579][26])"  # These are the multiples of four from 04 to 96.
 DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 DATE = f"(?:{YEAR}-{DAY}|(?:[0-9]{{2}}{FOURTH}|{FOURTH}00)-02-29)"
 CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-TIME = rf"{CLOCK}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{CLOCK})"  # datetime has no leap second
+TIME = rf"{CLOCK}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{CLOCK})"  # Python's datetime has no leap second.
 
 # The digits are limited so that the sum fits in a timedelta, and its seconds in 32 bits.
 YEARS, MONTHS, WEEKS, DAYS = "[0-9]{1,6}Y", "[0-9]{1,7}M", "[0-9]{1,8}W", "[0-9]{1,8}D"
@@ -45,10 +46,10 @@ DURATION = f"P(?:{LONG_UNITS}(?:{SHORT_UNITS})?|{SHORT_UNITS}|{WEEKS})"
 
 LABEL = _label("[a-zA-Z0-9]", "{0,58}")
 MAILBOX = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-RESERVED_DOMAINS = ("arpa", "invalid", "local", "localhost", "onion", "test")  # they take no mail
+RESERVED_DOMAINS = ("arpa", "invalid", "local", "localhost", "onion", "test")  # They take no mail.
 TOP_DOMAIN = _word_except(RESERVED_DOMAINS, string.ascii_lowercase, string.ascii_lowercase)
 EMAIL = rf"{MAILBOX}(?:\.{MAILBOX})*@(?:{LABEL}\.)+{TOP_DOMAIN}"
-EMAIL_LENGTHS = "[!-?A-~]{1,64}@[!-~]{1,189}"  # 254 in all; sets of ASCII keep the masks quick
+EMAIL_LENGTHS = "[!-?A-~]{1,64}@[!-~]{1,189}"  # That is 254 in all. Sets of ASCII keep the masks quick.
 
 OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 GROUP = "[0-9a-fA-F]{1,4}"
@@ -64,7 +65,7 @@ USER = "(?:[a-zA-Z0-9._~!$&'()*+,;=:-]|%[0-9a-fA-F]{2})"
 SEGMENT = "(?:[a-zA-Z0-9._~!$&'()*+,;=:@-]|%[0-9a-fA-F]{2})"
 PATH = f"(?:/{SEGMENT}*)*"
 QUERY = f"(?:{SEGMENT}|[/?])*"
-WEB_SCHEMES = ("ftp", "http", "https", "ws", "wss")  # these must have a host
+WEB_SCHEMES = ("ftp", "http", "https", "ws", "wss")  # These must have a host.
 SCHEME = _word_except(
     (*WEB_SCHEMES, "file"), string.ascii_lowercase, string.ascii_lowercase + "0123456789+.-"
 )

@@ -6,12 +6,12 @@ from typing import Any, TypeGuard
 
 from gptserve.engine.errors import InvalidRequestError
 
-EXACT = 2**53  # the integers up to here are doubles
-DIGITS = 15  # a decimal with this many survives the trip through a double
-LARGEST_INTEGER = 2**63 - 4096  # llguidance's bounds are 64-bit integers, read as doubles
-LARGEST_NUMBER = 10**18 - 4096  # it writes the next power of ten as one of those
-SMALLEST = 1e-40  # its regex for a bound nests a group for each digit, and overflows at about 60
-WORD = 2**32  # it computes remainders in 32 bits, and does not notice an overflow
+MAX_EXACT_INTEGER = 2**53  # Every integer up to here is exact as a double.
+MAX_EXACT_DIGITS = 15  # A decimal with this many digits survives the trip through a double.
+LARGEST_INTEGER = 2**63 - 4096  # llguidance's bounds are 64-bit integers, which it reads as doubles.
+LARGEST_NUMBER = 10**18 - 4096  # It writes the next power of ten as such an integer.
+SMALLEST_BOUND = 1e-40  # Its regex for a bound nests a group for each digit, and overflows at about 60.
+REMAINDER_LIMIT = 2**32  # It computes remainders in 32 bits, and does not notice an overflow.
 INWARD = {"minimum": 1, "maximum": -1}
 EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
@@ -22,7 +22,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 def is_misread(value: float) -> bool:
     """Whether llguidance would write another number for this one."""
-    if abs(value) > EXACT:
+    if abs(value) > MAX_EXACT_INTEGER:
         return isinstance(value, int) or Decimal(repr(value)) != value
     # Its JSON parser rounds the digits to a double, and then rounds again as it divides.
     _, digits, exponent = Decimal(repr(value)).as_tuple()
@@ -36,29 +36,31 @@ def tighten_bounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
     largest = LARGEST_INTEGER if integer else LARGEST_NUMBER
     for inclusive, inward in INWARD.items():
         exclusive = EXCLUSIVE[inclusive]
-        if schema.get(exclusive) is True and inclusive in schema:  # draft 4's spelling
+        # Draft 4 spells an exclusive bound as a switch.
+        if schema.get(exclusive) is True and inclusive in schema:
             schema[exclusive] = schema.pop(inclusive)
         for keyword in (inclusive, exclusive):
             if not is_number(bound := schema.get(keyword)):
                 continue
             if bound * inward > largest:
                 raise InvalidRequestError("json_schema", f"{keyword} must be within {largest:.1e} of zero")
-            if abs(bound) >= EXACT:
+            if abs(bound) >= MAX_EXACT_INTEGER:
                 whole = max(-largest, min(largest, int(bound)))
-                schema[keyword] = whole + inward * (4 * abs(whole) // EXACT)  # a few roundings' worth
-            elif keyword == exclusive and not integer:  # or 0.99999999999999999 would be read as 1
+                # The bound moves inward by a few roundings.
+                schema[keyword] = whole + inward * (4 * abs(whole) // MAX_EXACT_INTEGER)
+            elif keyword == exclusive and not integer:  # Otherwise 0.99999999999999999 would be read as 1.
                 del schema[keyword]
                 further.append(_within(inclusive, _next_decimal(bound, inward)))
-            elif is_misread(bound) or 0 < abs(bound) < SMALLEST:
+            elif is_misread(bound) or 0 < abs(bound) < SMALLEST_BOUND:
                 schema[keyword] = _next_decimal(bound, inward)
     return further
 
 
 def _next_decimal(bound: float, inward: int) -> float:
     """The nearest number on that side which is short enough to be read exactly."""
-    if abs(bound) < SMALLEST:
-        return inward * SMALLEST if bound * inward >= 0 else 0.0
-    return float(Context(prec=DIGITS).next_toward(Decimal(repr(bound)), Decimal(inward * math.inf)))
+    if abs(bound) < SMALLEST_BOUND:
+        return inward * SMALLEST_BOUND if bound * inward >= 0 else 0.0
+    return float(Context(prec=MAX_EXACT_DIGITS).next_toward(Decimal(repr(bound)), Decimal(inward * math.inf)))
 
 
 def _within(keyword: str, bound: float) -> dict[str, Any]:
@@ -75,7 +77,7 @@ def tighten_multiple(schema: dict[str, Any]) -> list[dict[str, Any]]:
     if not is_number(step := schema["multipleOf"]) or step <= 0:
         raise InvalidRequestError("json_schema", "multipleOf must be a number above zero")
     digits, places = _digits(step)
-    if places > DIGITS or (digits > 1 and 10 * digits + 9 * 10**places >= WORD):
+    if places > MAX_EXACT_DIGITS or (digits > 1 and 10 * digits + 9 * 10**places >= REMAINDER_LIMIT):
         raise InvalidRequestError(
             "json_schema", f"multipleOf {step} needs more than the 32 bits in which remainders are found"
         )
@@ -87,8 +89,8 @@ def tighten_multiple(schema: dict[str, Any]) -> list[dict[str, Any]]:
         )
     schema["multipleOf"], *others = divisors
     further: list[dict[str, Any]] = [{"multipleOf": other} for other in others]
-    if digits > 1 and places and not _is_integer(schema):  # a longer number would lose its last digits
-        largest = 10 ** (DIGITS - places)
+    if digits > 1 and places and not _is_integer(schema):  # A longer number would lose its last digits.
+        largest = 10 ** (MAX_EXACT_DIGITS - places)
         for keyword, inward in INWARD.items():
             bounds = schema.get(keyword), schema.get(EXCLUSIVE[keyword])
             if any(is_number(bound) and bound * inward >= largest for bound in bounds):
@@ -106,7 +108,7 @@ def _is_integer(schema: dict[str, Any]) -> bool:
 def combine_in_32_bits(first: float, second: float) -> bool:
     """Whether llguidance can find the least common multiple of two steps."""
     scale = 10 ** max(_digits(first)[1], _digits(second)[1])
-    return bool(Decimal(repr(first)) * scale * Decimal(repr(second)) * scale < WORD)
+    return bool(Decimal(repr(first)) * scale * Decimal(repr(second)) * scale < REMAINDER_LIMIT)
 
 
 def _countable_divisors(step: float) -> list[float]:
@@ -125,7 +127,7 @@ def _is_countable(step: float) -> bool:
     digits, places = _digits(step)
     for _ in range(places):
         step *= 10
-    return step == digits and digits < WORD
+    return step == digits and digits < REMAINDER_LIMIT
 
 
 def _digits(value: float) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 # A schema's `pattern` is read by JavaScript, Python and Rust validators, which disagree at the edges.
 # "narrow" matches only what all of them match, and "wide" whatever any of them does.
 Dialect = Literal["python", "narrow", "wide"]
-Node = tuple[Any, Any]  # an operation of Python's parser, and its arguments
+Node = tuple[Any, Any]  # A node is an operation of Python's parser, and its arguments.
 
 SPACES = r"\t-\r\x20\xA0\u1680\u2000-\u200A\u2028\u2029\u202F\u205F\u3000"
 CATEGORIES = {
@@ -34,11 +34,11 @@ CATEGORIES = {
 CATEGORY_LETTERS = {"DIGIT": "d", "WORD": "w", "SPACE": "s"}
 OPPOSITE: dict[Dialect, Dialect] = {"python": "python", "narrow": "wide", "wide": "narrow"}
 SURROGATES = range(0xD800, 0xE000)
-TURKISH_I = {0x130, 0x131}  # only Python takes these for cases of i
+TURKISH_I = {0x130, 0x131}  # Only Python takes these for cases of i.
 ONE_CHARACTER = (_parser.LITERAL, _parser.NOT_LITERAL, _parser.IN, _parser.ANY)
-REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT)  # laziness does not change which texts match
-MAX_TRANSLATED_CHARACTERS = 2_000_000  # some 900 of Python's \w, which compile in about a second
-MAX_SEPARATOR_PARTS = 6  # the rewritten repeat grows with the square of this
+REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT)  # Laziness does not change which texts match.
+MAX_TRANSLATED_CHARACTERS = 2_000_000  # That is some 900 of Python's \w, which compile in about a second.
+MAX_SEPARATOR_PARTS = 6  # The rewritten repeat grows with the square of this.
 
 # Escapes and sets, as Python reads them.
 _ESCAPE_OR_SET = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?", re.DOTALL)
@@ -115,13 +115,14 @@ class _Translator:
         if operation is _parser.AT and value in (_parser.AT_BEGINNING, _parser.AT_BEGINNING_STRING):
             return "^"
         if operation is _parser.AT and value in (_parser.AT_END, _parser.AT_END_STRING):
-            return r"\n?$" if self.dialect == "wide" else "$"  # as in Python
-        if operation is _parser.POSSESSIVE_REPEAT:  # Rust would read it as two repeats
+            # Python's $ also matches before a last newline.
+            return r"\n?$" if self.dialect == "wide" else "$"
+        if operation is _parser.POSSESSIVE_REPEAT:  # Rust would read it as two repeats.
             raise UnsupportedRegexError("possessive repeats, such as a++, are not supported")
         raise _UntranslatableError
 
     def _repeat(self, least: int, most: int, body: Sequence[Node]) -> str:
-        first = max(least - 1, 0)  # so many must be there before the one that may be the last
+        first = max(least - 1, 0)  # This many must come before the one that may be the last.
         words = self._words(body, most - first) if most - first > 1 else None
         if words is None:
             return _repeated(self.sequence(body), least, most)
@@ -155,7 +156,7 @@ class _Translator:
         ]
         word = _repeated(letters, shortest, longest)
         earlier = [f"{word}(?:{'|'.join(separators)})"] if separators else []
-        if longest < _parser.MAXREPEAT:  # a full word may have to leave the next its shortest length
+        if longest < _parser.MAXREPEAT:  # A full word may have to leave the next its shortest length.
             full = max(shortest, min(longest, longest - shortest + 1))
             earlier.append(_repeated(letters, full, longest))
         repeated = _repeated("|".join(earlier), 0, most - 1) if earlier else ""
@@ -179,7 +180,7 @@ class _Translator:
             ranges += self._case_variants(ranges, dialect)
         members = [self._category(name, dialect) for name in categories] + [self._range(*r) for r in ranges]
         if any(name.replace("NOT_", "") in categories for name in categories if "NOT_" in name):
-            members = [_range(0, sys.maxunicode)]  # [\s\S] is everything, whatever \s is
+            members = [_range(0, sys.maxunicode)]  # A set such as [\s\S] is everything, whatever \s is.
         if operation is _parser.LITERAL and len(members) == 1:
             return members[0]
         return f"[{'^' * negated}{''.join(members)}]"

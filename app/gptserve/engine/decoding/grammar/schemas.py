@@ -27,7 +27,7 @@ NEEDS_U_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "schemas")
 VALUES = ("default", "examples", "const", "enum")
 APPLICATORS = {"allOf", "anyOf", "oneOf", "$ref"}
-DRAFT_3 = ("divisibleBy", "disallow", "extends")  # llguidance would skip these as unknown
+DRAFT_3 = ("divisibleBy", "disallow", "extends")  # llguidance would skip these as unknown.
 # llguidance refuses these keywords, even where they say nothing. zod writes the last for every record.
 NO_OPERATIONS = (("uniqueItems", False), ("propertyNames", True), ("propertyNames", {"type": "string"}))
 
