@@ -1,6 +1,10 @@
 import os
 
 import pytest
+
+# Two test workers share the cores, and torch's threads would spin while they wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 if not torch.cuda.is_available():

@@ -39,7 +39,7 @@ class Mailbox:
                 raise newest
             if not isinstance(newest, Completion):
                 return None
-        deltas = []
+        deltas: list[Delta] = []
         while items:
             item = items[0]
             if isinstance(item, GptserveError):

@@ -17,9 +17,7 @@ from gptserve.hosting.model_files import Models, Version
 from gptserve_model.errors import GptserveError
 
 log = logging.getLogger(__name__)
-POLL_SECONDS = (
-    0.5  # It was set by hand: a change must hold for two polls, so a reload begins within a second.
-)
+POLL_SECONDS = 0.5  # A change must hold for two polls, so with this a reload begins within a second.
 # A load may fail for a reason that passes, such as a lack of memory, so it is tried again. The wait
 # doubles each time, so that a file which really is broken costs next to nothing.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 3600.0

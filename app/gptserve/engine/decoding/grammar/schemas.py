@@ -100,7 +100,7 @@ class _Tightener:
             elif numbers.is_number(value) and numbers.is_misread(value):
                 kind = (
                     "an integer past 2^53"
-                    if abs(value) > numbers.EXACT
+                    if abs(value) > numbers.MAX_EXACT_INTEGER
                     else f"{value}, which would be rounded"
                 )
                 raise _refusal(f"{keyword} has {kind}; make it a string")
