@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from gptserve_model.errors import ModelError, describe
 from gptserve_model.formats.torch_files import read_saved
+from gptserve_model.importing.findings import Findings, FindingsCache
 from gptserve_model.importing.inferring.assembly import (
     Answers,
     Questions,
@@ -31,8 +32,6 @@ from gptserve_model.importing.verifying.matching import Match, Placement, match
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.vocabularies import choose_vocabulary
 from gptserve_model.weights import check_weights
-
-log = logging.getLogger(__name__)
 
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual
 OFTEN_STALE = {"heads", "rotary_base"}  # even in a class that was built again to write a reference
@@ -66,9 +65,12 @@ class _Import:
     """One checkpoint on its way to a model: by its class, by a reference, or by flags alone."""
 
     def __init__(self, path: Path, settings: ImportSettings) -> None:
-        self._path, self._settings, self._saved = path, settings, read_saved(path)
+        self._path, self._settings = path, settings
+        self._cache = FindingsCache(path, settings)
+        self._saved = read_saved(path)
         self._stored = stored_facts(self._saved)
         self._assumed = NANOGPT_ANSWERS if is_nanogpt(self._saved) else {}
+        self._tried: list[Roles] = []  # These are the placements so far, in the order that they always take.
         self._other_placements = self._placements()
         self._roles, self._questions = next(self._other_placements)
         self._context = settings.context or _shown_context(self._roles, self._stored)
@@ -77,6 +79,22 @@ class _Import:
         self._evidence = Evidence(settings, self._vocabulary.tokenizer, parameters)
 
     def run(self) -> Model:
+        tokenizer = self._vocabulary.tokenizer
+        inputs = repr((tokenizer and tokenizer.definition, self._vocabulary.is_stored, self._evidence.inputs))
+        if findings := self._cache.get(inputs):
+            for level, message in findings.messages:
+                self._evidence.report(level, message)
+        else:
+            findings = self._investigate()
+            self._cache.put(inputs, findings)
+        while len(self._tried) <= findings.placement:
+            next(self._other_placements)
+        config, weights = assemble(self._tried[findings.placement], findings.answers, findings.context)
+        return Model(self._path.stem, config, weights, tokenizer, self._vocabulary.defaults)
+
+    def _investigate(self) -> Findings:
+        """Settle what the tensors leave open, test it by loss, and say what stays unproven."""
+        evidence, name = self._evidence, self._path.name
         try:
             if self._settings.source:
                 answers, context, claim = self._by_source()
@@ -84,16 +102,17 @@ class _Import:
                 answers, context, claim = self._by_reference(self._settings.reference)
             else:
                 answers, context, claim = self._by_flags()
-            config, weights = assemble(self._roles, answers, context)
+            assemble(self._roles, answers, context)  # This refuses answers that make no valid model.
         except ValidationError as error:
             raise ModelError(describe(error)) from None
-        self._evidence.test_vocabulary(self._roles, answers, context, self._vocabulary.is_stored)
-        log.info("It is %s --context %d", as_flags(relevant(answers)), context)
-        if unproven := self._evidence.unproven:
-            log.warning("%s %s. Unproven: %s.", self._path.name, claim.qualified, "; ".join(unproven))
+        evidence.test_vocabulary(self._roles, answers, context, self._vocabulary.is_stored)
+        evidence.report(logging.INFO, f"It is {as_flags(relevant(answers))} --context {context}")
+        if unproven := "; ".join(evidence.unproven):
+            evidence.report(logging.WARNING, f"{name} {claim.qualified}. Unproven: {unproven}.")
         else:
-            log.info("%s %s.", self._path.name, claim.plain)
-        return Model(self._path.stem, config, weights, self._vocabulary.tokenizer, self._vocabulary.defaults)
+            evidence.report(logging.INFO, f"{name} {claim.plain}.")
+        placement = next(index for index, roles in enumerate(self._tried) if roles is self._roles)
+        return Findings(placement, answers, context, evidence.messages)
 
     def _by_source(self) -> tuple[Answers, int, Claim]:
         settings, evidence = self._settings, self._evidence
@@ -163,7 +182,7 @@ class _Import:
         """By the tensors' names; and then by their shapes, if there are logits to choose among those."""
         placements, settings = Placements(self._saved.tensors), self._settings
         has_logits = settings.source or settings.reference
-        failures, found_any = [], False
+        failures = []
         for find in (placements.by_names, placements.by_shapes) if has_logits else (placements.by_names,):
             try:
                 candidates = find()
@@ -177,9 +196,9 @@ class _Import:
                 except ModelError as error:
                     failures.append(error)
                 else:
-                    found_any = True
+                    self._tried.append(roles)
                     yield roles, asked
-        if not found_any:
+        if not self._tried:
             raise failures[0]
 
     def _stored_and_used(self, answers: Answers) -> set[str]:

@@ -83,6 +83,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """The file's name, size and times of change. `cp -p` and `tar` keep the first of those times."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Blame `path` for any OSError inside."""

@@ -89,6 +89,14 @@ class ModelCache:
         _evict(folder, self._size_limit)  # `size` left out the file's header.
 
 
+def source_digest(folder: Path, *patterns: str) -> str:
+    """A digest of our own files under `folder`. What they made is out of date once they change."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in folder.rglob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def _evict(folder: Path, room: int) -> None:
     """Remove the least recently used entries, until the others take no more than `room` bytes."""
     entries = {entry: entry.stat() for entry in folder.glob("*.safetensors")}

@@ -8,7 +8,7 @@ from typing import Any, Self
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import GGUF_ADVICE, refuse_placeholder
 from gptserve_model.formats.huggingface.hub import HUB_NAME, download_first, download_snapshot, list_files
-from gptserve_model.storage.files import read_json
+from gptserve_model.storage.files import file_stamp, read_json
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 VOCABULARIES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tokenizer.model*", "tekken.json"]
@@ -85,12 +85,10 @@ class ModelFolder:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern) if path.is_file()})
 
     def stamps(self, with_weights: bool = False) -> list[tuple[str, int, int, int]]:
-        """Each file's name, size and times of change. `cp -p` and `tar` keep the first of those times."""
         stamps = []
         for path in self.files(SMALL_FILES + WEIGHT_FILES if with_weights else SMALL_FILES):
             with suppress(FileNotFoundError):  # The folder is being saved.
-                status = path.stat()
-                stamps.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                stamps.append(file_stamp(path))
         return stamps
 
     def settings(self, file: str) -> dict[str, Any]:

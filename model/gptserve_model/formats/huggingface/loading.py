@@ -1,6 +1,5 @@
 """Hugging Face folders and hub names: converted once by transformers, and then read from the cache."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import checkpoint_metadata, model_from, text_metadata, text_parts_from
 from gptserve_model.formats.huggingface.folder import ModelFolder
 from gptserve_model.model import Model
-from gptserve_model.storage.model_cache import Contents, ModelCache
+from gptserve_model.storage.model_cache import Contents, ModelCache, source_digest
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -89,7 +88,4 @@ def _converted(
 
 def _converter_version() -> str:
     """Changes with our conversion's source and with transformers' release, as the result may."""
-    digest = hashlib.sha256(version("transformers").encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
+    return version("transformers") + source_digest(Path(__file__).parent, "*.py")

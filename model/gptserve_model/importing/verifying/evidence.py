@@ -24,6 +24,7 @@ class Evidence:
 
     def __init__(self, settings: ImportSettings, tokenizer: Tokenizer | None, parameters: int) -> None:
         self.unproven: list[str] = []
+        self.messages: list[tuple[int, str]] = []  # These are the level and text of what the tests logged.
         self._settings, self._parameters = settings, parameters
         self._own: Sample | None = None
         self._has_tokenizer = tokenizer is not None
@@ -36,6 +37,16 @@ class Evidence:
         self.sample = self._own  # the one that decides between values
         if tokenizer and (not self._own or len(self._own.ids) < DECIDING_TOKENS):
             self.sample = english_sample(tokenizer) or self._own
+
+    @property
+    def inputs(self) -> str:
+        """All that the tests take from the user's text, which may be a pipe and so has no useful stamp."""
+        return repr((self._own, self.sample, self.unproven))
+
+    def report(self, level: int, message: str) -> None:
+        """Log a result, and keep it for the starts that skip the tests."""
+        self.messages.append((level, message))
+        log.log(level, "%s", message)
 
     def test_answers(
         self, roles: Roles, answers: Answers, context: int, names: Collection[str], vouched: Collection[str]
@@ -51,7 +62,7 @@ class Evidence:
             used = as_flags({name: answers[name]})
             finding = f"the loss on {self.sample.name} speaks against {used} ({verdicts[name].table})"
             if name in vouched:
-                log.warning("Check %s: %s.", flag(name), finding)
+                self.report(logging.WARNING, f"Check {flag(name)}: {finding}.")
             elif self._settings.source:
                 raise ModelError(
                     f"{finding}, which is what your class does. Give the code and the constants that you "
@@ -74,7 +85,7 @@ class Evidence:
             )
             if ask:
                 raise ModelError(finding)
-            log.warning("Check --context: %s.", finding)
+            self.report(logging.WARNING, f"Check --context: {finding}.")
         self.unproven.append(f"a context of {context:,} ({origin})")
 
     def test_vocabulary(self, roles: Roles, answers: Answers, context: int, is_stored: bool) -> None:
@@ -87,7 +98,7 @@ class Evidence:
         predict = predictor(roles, answers, min(context, WINDOW_TOKENS))
         fit = measure_fit(predict, self._scorer(sample, roles, context), roles)
         loss = f"loss on {sample.name} is {fit.loss:.2f} nats a token"
-        log.info("The %s; counting its tokens would give %.2f.", loss, fit.unigram_loss)
+        self.report(logging.INFO, f"The {loss}; counting its tokens would give {fit.unigram_loss:.2f}.")
         if fit.objection and sample.own:
             self._refuse_vocabulary(f"the {loss}, and {fit.objection}")
         elif (fit.objection or not fit.explained) and not is_stored:

@@ -20,7 +20,11 @@ MARGINS = {"heads": (0.005, 0.02), "activation": (0.005, 0.03), "rotary_base": (
 OTHER_MARGINS = (0.05, 0.08)
 LOSS_WORK = 5 * 10**10  # parameters times tokens for each candidate, which is a few seconds on a laptop
 FEWEST_TOKENS, MOST_TOKENS = 512, 32_768
-BATCH_LOGITS, BATCH_TOKENS = 2**22, 2048
+# Both set by hand. Matrix products are slow on a few rows, so a forward pass may make 128 MB of logits.
+BATCH_LOGITS, BATCH_TOKENS = 2**25, 2048
+SOFTMAX_LOGITS = 2**19  # Set by hand: 2 MB stays in the processor's cache through all the temperatures.
+# Set by hand. A large model's budget is small, and would otherwise go from one window straight to all.
+SECOND_STAGE_TOKENS = 3 * WINDOW_TOKENS
 STANDARD_ERRORS = 5  # so many that hundreds of comparisons give no false win
 # A wrong value blurs a model's predictions, which helps on text that surprises it. So each candidate is
 # scored at its best temperature, and cannot win merely by being less sure.
@@ -83,9 +87,10 @@ class Scorer:
     def predictions(self, predict: Predict, windows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """[tokens, vocabulary] logits and the [tokens] ids that followed, a few at a time."""
         tokens = max(1, min(BATCH_TOKENS, BATCH_LOGITS // self.vocab_size))
+        piece = max(1, SOFTMAX_LOGITS // self.vocab_size)
         for rows in windows.split(max(1, tokens // windows.shape[1])):
             logits = predict(rows[:, :-1].contiguous()).flatten(0, 1).float()
-            yield from zip(logits.split(tokens), rows[:, 1:].flatten().split(tokens), strict=True)
+            yield from zip(logits.split(piece), rows[:, 1:].flatten().split(piece), strict=True)
 
     def losses(self, predict: Predict, windows: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss: as it is, and at the temperature that suits this model on this text."""
@@ -124,7 +129,8 @@ class Scorer:
     def _eliminate(self, candidates: list[Any], build: Build, margin: float, length: int) -> Verdict:
         """A little text rules out most candidates. The first gets all of the text before it is ruled out."""
         left, table, explained = candidates, {}, False
-        stages = (self.windows(self.budget // share, length) for share in (64, 8, 1))
+        second = min(max(self.budget // 8, SECOND_STAGE_TOKENS), self.budget)
+        stages = (self.windows(tokens, length) for tokens in (self.budget // 64, second, self.budget))
         for windows in {windows.shape: windows for windows in stages}.values():
             scored = {
                 value: self._score(build(value), windows) for value in dict.fromkeys([candidates[0], *left])
