@@ -9,7 +9,6 @@ from gptserve_model.formats.huggingface.exporting import export_folder
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
-from tests.support.folders import model_cache  # noqa: F401
 from tests.support.models import BIASES, LLAMA, random_model
 
 TOKENIZER = Tokenizer.from_characters("ab é\n")

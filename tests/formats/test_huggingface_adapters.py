@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from gptserve_model.errors import ModelError
 from gptserve_model.loading import load_model
-from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, model_cache, save_tiny  # noqa: F401
+from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 LINEAR = {"r": 4, "target_modules": "all-linear"}

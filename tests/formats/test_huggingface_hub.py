@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.loading import read_tokenizer
 from gptserve_model.loading import load_model
-from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, model_cache, save_tiny  # noqa: F401
+from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, save_tiny
 
 
 class Hub(BaseHTTPRequestHandler):

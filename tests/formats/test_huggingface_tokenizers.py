@@ -11,7 +11,7 @@ import transformers
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.loading import read_tokenizer
 from gptserve_model.loading import load_model
-from tests.support.folders import byte_tokenizer, edit_json, model_cache, save_tiny, tiny_model  # noqa: F401
+from tests.support.folders import byte_tokenizer, edit_json, save_tiny, tiny_model
 
 TEXTS = ["the other", " then  the\nend ", "é雪 42", "a<|endoftext|> b <tool> the", "</s>the <s> x"]
 

@@ -14,10 +14,7 @@ import transformers
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.loading import load_model
 from gptserve_model.storage.model_cache import ModelCache
-from tests.support import folders
 from tests.support.folders import assert_same_logits, byte_tokenizer, save_tiny
-
-model_cache = folders.model_cache
 
 SIZE = "GPTSERVE_MODEL_CACHE_SIZE"
 START = """
@@ -37,12 +34,20 @@ def contents(value):
     return {"values": torch.full([25_000], float(value))}, {}  # 100 kB
 
 
+@pytest.fixture(autouse=True)
+def model_cache(new_cache_home, monkeypatch):
+    home = new_cache_home()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    return home / "gptserve" / "models"
+
+
 @pytest.fixture
 def conversions(caplog):
     caplog.set_level(logging.INFO, "gptserve_model")
     return lambda: sum("with transformers" in message for message in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_first_start_is_silent_and_a_second_imports_neither_transformers_nor_peft(tmp_path):
     import peft
 

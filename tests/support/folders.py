@@ -1,13 +1,11 @@
-"""Tiny Hugging Face folders, and a cache of their own to convert them into."""
+"""Tiny Hugging Face folders."""
 
 import json
 
-import pytest
 import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from gptserve_model.storage.cache import cache_folder
 from gptserve_model.torch_ops import logits
 
 LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -48,22 +46,12 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def model_cache(tmp_path_factory, monkeypatch):
-    """An empty cache of models. The kernels stay in the user's, because they take long to compile."""
-    kernels, home = cache_folder("kernels"), tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
-    (home / "gptserve").mkdir()
-    (home / "gptserve" / "kernels").symlink_to(kernels)
-    return home / "gptserve" / "models"
-
-
 def tiny_model(family, seed=0, **changes):
     kind, options = FAMILIES[family]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **options | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():  # biases start at zero and norms at one, which would hide mistakes
+    for parameter in model.parameters():  # Biases start at zero and norms at one, which would hide mistakes.
         parameter.data += torch.randn_like(parameter) * 0.15
     return model.eval()
 

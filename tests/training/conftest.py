@@ -6,11 +6,11 @@ from tests.training.fruit import TEXT
 
 
 @pytest.fixture(autouse=True)
-def own_token_cache(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr(cache, "user_cache_path", lambda *_, **__: folder)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))  # for child processes
-    return folder / "corpora"
+def own_token_cache(new_cache_home, monkeypatch):
+    home = new_cache_home()
+    monkeypatch.setattr(cache, "user_cache_path", lambda *_, **__: home / "gptserve")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))  # Child processes go by this.
+    return home / "gptserve" / "corpora"
 
 
 @pytest.fixture(autouse=True)
