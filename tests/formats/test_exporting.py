@@ -1,9 +1,12 @@
 """Exported folders, as transformers reads them."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 
+from gptserve.cli import export
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.exporting import export_folder
 from gptserve_model.loading import load_model
@@ -47,6 +50,18 @@ def test_what_transformers_lacks_is_named(options, tmp_path):
     with pytest.raises(ModelError, match=next(iter(options))):
         export_folder(random_model(**options), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("out", [".", "../link"])
+def test_the_working_folder_is_filled_and_not_replaced(out, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "link").symlink_to("here")
+    monkeypatch.chdir(tmp_path / "here")
+    export.run("shakespeare", Path(out))
+    assert not list(Path().glob(".*"))
+    torch.testing.assert_close(load_model(".").weights, load_model().weights, rtol=0, atol=0)
+    with pytest.raises(ModelError, match=r"here.* exists and is not an empty folder.*a new folder"):
+        export.run("shakespeare", Path(out))
 
 
 def test_a_folder_with_files_is_left_alone(tmp_path):

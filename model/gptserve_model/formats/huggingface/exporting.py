@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,12 @@ from gptserve_model.weights import Weights, weight_shapes
 
 
 def export_folder(model: Model, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+    """The model appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ModelError(f"{folder} exists and is not an empty folder; choose another --out")
+        raise ModelError(
+            f"{folder.absolute()} exists and is not an empty folder; "
+            "give --out the name of a new folder, which is then made"
+        )
     options = _options(model.config)
     config = convert_config(parse_config(options))
     for name, ours in model.config:
@@ -49,16 +54,29 @@ def export_folder(model: Model, folder: Path) -> None:
                 **defaults.chat_tokens,
             }
 
-    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.resolve().parent) as scratch:
-        partial = Path(scratch, "model")
-        partial.mkdir()
+    with _filling(folder) as partial:
         for name, content in files.items():
             (partial / name).write_text(json.dumps(content, indent=2), encoding="ascii")
         write_safetensors(partial / "model.safetensors", _tensors(model, config, dtype), {"format": "pt"})
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A scratch folder, whose files become those of `folder` if the block ends well."""
+    # A folder that exists is filled and not replaced, because it may be the shell's own or a mount.
+    exists = folder.exists()
+    home = folder if exists else folder.resolve().parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=home) as scratch:
+        partial = Path(scratch, "model")
+        partial.mkdir()
+        yield partial
+        if not exists:
+            partial.rename(folder)
+            return
+        # Readers know a model by its config.json, so that comes last.
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(folder / file.name)
 
 
 def _options(config: ModelConfig) -> dict[str, Any]:
