@@ -90,6 +90,7 @@ def test_documents_are_separated_by_eos_in_a_fixed_order(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"content": "a"}', "line 1 has no text in a field 'text', only 'content'"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 holds half of a surrogate"),
+        ("a.json", b'{"content": "a"}\n{"content": "b"}', "line 1 has no text in a field 'text'"),
         ("a.jsonl", b'{"text": null}', "line 1 has null in its field 'text', and not a string"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ["b"]}', "line 2 has a list in its field 'text'"),
         ("a.jsonl", b'[{"text": "a"}]', "line 1 is a list; each line must be one object"),
@@ -99,6 +100,22 @@ def test_unusable_text_is_named_with_its_cause(name, content, cause, tmp_path, o
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TextError, match=f"{name}.*{cause}"):
         all_ids(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "text"),
+    [
+        (b'{"text": "one"}\n{"text": "two"}\n', None, "one|two"),
+        ('\r\n{"text": "one"}\r\n{"text": "two"}'.encode("utf-8-sig"), None, "one|two"),
+        ('{"text": "only"}'.encode("utf-16"), "utf-16", "only"),
+        (b'{\n"text": "one"\n}', None, '{\n"text": "one"\n}'),
+        (b'{"other": 1}\n', None, '{"other": 1}\n'),
+        (b"[1, 2]", None, "[1, 2]"),
+    ],
+)
+def test_a_json_file_is_read_as_json_lines_if_it_holds_them(content, encoding, text, tmp_path):
+    (tmp_path / "a.JSON").write_bytes(content)
+    assert spelled(*all_ids(tmp_path / "a.JSON", encoding=encoding)) == text
 
 
 def test_too_little_text_for_the_context(text_file):

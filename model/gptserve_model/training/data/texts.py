@@ -127,7 +127,7 @@ def open_texts(paths: Sequence[Path], encoding: str | None, text_field: str) -> 
             file = TextFile(name, path, encoding, name.suffix.lower() in JSON_LINES)
             if encoding and _is_utf8(file, encoding):
                 file = replace(file, encoding=None)
-            if path != name and not name.suffix and _begins_with_a_record(file, text_field):
+            if _is_unnamed_json_lines(file, text_field):
                 log.info("Reading %s as JSON Lines.", name)
                 file = replace(file, json_lines=True)
             files.append(file)
@@ -145,15 +145,22 @@ def _copy_of(pipe: Path) -> Iterator[Path]:
         yield copy
 
 
-def _begins_with_a_record(file: TextFile, text_field: str) -> bool:
-    """A pipe has no suffix to say that it is JSON Lines."""
-    with file.open() as text:
-        first = next((line for line in text if line.strip()), "")
-    try:
-        record = json.loads(first)
-    except (ValueError, RecursionError):
+def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
+    """A pipe has no suffix to say that it is JSON Lines, and many programs save those as .json."""
+    named_json = file.name.suffix.lower() == ".json"
+    if not named_json and (file.path == file.name or file.name.suffix):
         return False
-    return isinstance(record, dict) and text_field in record
+    with file.open() as text:
+        if text.read(PIECE).lstrip().startswith("["):  # An array may be one huge line, which is not read.
+            return False
+        text.seek(0)
+        lines = (line for line in text if line.strip())
+        try:
+            record = json.loads(next(lines, ""))
+        except (ValueError, RecursionError):
+            return False
+        # More text after a whole object cannot be plain JSON, so a missing field is then an error.
+        return isinstance(record, dict) and (text_field in record or (named_json and any(lines)))
 
 
 def _is_utf8(file: TextFile, encoding: str) -> bool:
