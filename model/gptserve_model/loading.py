@@ -1,21 +1,24 @@
 """From what a user calls a model (nothing, a file, a folder, a hub name) to the model."""
 
+import re
+import shlex
 from os import PathLike, fspath
 from pathlib import Path
 
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.formats.checkpoint import is_checkpoint, load_checkpoint
-from gptserve_model.formats.huggingface.folder import is_model_folder
+from gptserve_model.formats.huggingface.folder import ModelFolder, is_model_folder
 from gptserve_model.formats.huggingface.hub import HUB_NAME
 from gptserve_model.formats.huggingface.loading import load_folder
 from gptserve_model.importing.foreign import import_checkpoint
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.model import Model
 
-__all__ = ["BUNDLED", "is_model_folder", "load_model"]
+__all__ = ["BUNDLED", "is_model_folder", "load_model", "load_without_options", "model_files"]
 
 BUNDLED = "shakespeare"
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".gguf")
+OPTION_PATTERN = re.compile(r"(?<![\w-])--[a-z]")
 
 
 def load_model(source: str | PathLike[str] | None = None, importing: ImportSettings | None = None) -> Model:
@@ -41,6 +44,35 @@ def load_model(source: str | PathLike[str] | None = None, importing: ImportSetti
         raise ModelError("there is no such file or folder")
     except (GptserveError, OSError) as error:
         raise ModelError(f"cannot load {name}: {error}") from None
+
+
+def load_without_options(name: str) -> Model:
+    """Where the importer would ask for an option, point to the command that has it."""
+    try:
+        return load_model(name)
+    except ModelError as error:
+        path = Path(name).expanduser()
+        if not (OPTION_PATTERN.search(str(error).replace(name, "")) and path.is_file()) or is_checkpoint(
+            path
+        ):
+            raise
+        imported = f"{path.stem}-imported.safetensors"
+        command = shlex.join(["gptserve", "import", str(path), "--out", imported])
+        raise ModelError(
+            f"cannot load {name}: other code saved it, and it does not show all that is needed. "
+            f"Run `{command}`, which says what is missing, and then use that file here"
+        ) from None
+
+
+def model_files(name: str) -> list[Path]:
+    """The files on this machine that loading the model or tokenizer `name` may read."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return [path]
+    folders = {path, ModelFolder(path).base().path}  # An adapter is read with its base model.
+    return [
+        file for folder in folders for file in folder.iterdir() if file.is_file() and not is_checkpoint(file)
+    ]
 
 
 def _bundled_path() -> Path:

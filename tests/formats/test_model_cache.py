@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from gptserve_model.errors import GptserveError, ModelError
+from gptserve_model.formats.model_cache import ModelCache
 from gptserve_model.loading import load_model
-from gptserve_model.storage.model_cache import ModelCache
 from tests.support.folders import assert_same_logits, byte_tokenizer, save_tiny
 
 SIZE = "GPTSERVE_MODEL_CACHE_SIZE"

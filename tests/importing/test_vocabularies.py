@@ -10,7 +10,7 @@ import tokenizers
 
 from gptserve.engine.decoding.text_stream import TextStream
 from gptserve_model.errors import ModelError, TextError
-from gptserve_model.tokenizers.vocabularies import from_tokens, from_training_text, open_vocabulary
+from gptserve_model.importing.vocabularies import from_tokens, from_training_text, open_vocabulary
 from tests.importing.checking import assert_same_model, imported, save_reference
 from tests.importing.homemade import CONTEXT, VOCABULARY, Homemade
 

@@ -18,7 +18,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure how well a model predicts a text, in float32."""
-    from gptserve_model.plain_loading import load_without_options
+    from gptserve_model.loading import load_without_options
     from gptserve_model.storage.files import read_text
     from gptserve_model.training.evaluation import score_text
 

@@ -15,7 +15,7 @@ def run(
 ) -> None:
     """Write a llama or gpt2 model as a Hugging Face folder, which transformers loads."""
     from gptserve_model.formats.huggingface.exporting import export_folder
-    from gptserve_model.plain_loading import load_without_options
+    from gptserve_model.loading import load_without_options
     from gptserve_model.storage.files import writing
     from gptserve_model.storage.outputs import lock_output
 

@@ -25,8 +25,8 @@ def run(
 ) -> None:
     """Save a model that other code trained as a gptserve checkpoint, which then needs no options."""
     from gptserve_model.formats.checkpoint import save_checkpoint
-    from gptserve_model.loading import load_model
-    from gptserve_model.storage.outputs import claim_checkpoint, model_files, refuse_existing
+    from gptserve_model.loading import load_model, model_files
+    from gptserve_model.storage.outputs import claim_checkpoint, refuse_existing
 
     inputs = [path for name in [checkpoint, *_named_files(importing)] for path in model_files(name)]
     with claim_checkpoint(out, inputs):

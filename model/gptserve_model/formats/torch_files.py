@@ -15,7 +15,6 @@ from torch import Tensor
 
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import read_safetensors
-from gptserve_model.importing.inferring.names import natural_order, words
 
 WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^(module\.)+")
 NOT_THE_MODEL = {"optimizer", "optimizers", "optimiser", "optim", "opt", "scheduler", "scaler", "rng"}
@@ -87,7 +86,7 @@ def read_saved(path: Path) -> Saved:
             raise ModelError(f"it is {kind}; {advice}")
     if is_safetensors or not start.startswith((b"PK\x03\x04", b"\x80")):
         tensors, _ = read_safetensors(path)
-        root: Any = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+        root: Any = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
     else:
         root = _torch_load(path)
 
@@ -131,6 +130,16 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, A
         if isinstance(key, str) and not NOT_THE_MODEL & set(words(key)):
             yield path + key, item
             yield from flatten(item, f"{path}{key}.", depth + 1)
+
+
+def words(name: str) -> list[str]:
+    """`blocks.0.selfAttn.wq` is blocks, 0, self, attn, w, q."""
+    found = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+    return [part for word in found for part in re.sub(r"^([wb])([qkv]+|o)$", r"\1 \2", word).split()]
+
+
+def _natural_order(name: str) -> list[str]:
+    return [word.zfill(9) if word.isdigit() else word for word in words(name)]
 
 
 def _torch_load(path: Path) -> Any:

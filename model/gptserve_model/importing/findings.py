@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from gptserve_model.formats.model_cache import ModelCache, source_digest
 from gptserve_model.importing.inferring.assembly import Answers
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.storage.files import file_stamp
-from gptserve_model.storage.model_cache import ModelCache, source_digest
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ from gptserve_model.importing.source.launch import assignment, run_source
 from gptserve_model.importing.verifying.comparing import Reference
 from gptserve_model.importing.verifying.evidence import Evidence
 from gptserve_model.importing.verifying.matching import Match, Placement, match
+from gptserve_model.importing.vocabularies import choose_vocabulary
 from gptserve_model.model import Model
-from gptserve_model.tokenizers.vocabularies import choose_vocabulary
 from gptserve_model.weights import check_weights
 
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual

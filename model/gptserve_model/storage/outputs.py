@@ -10,8 +10,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gptserve_model.errors import GptserveError
-from gptserve_model.formats.checkpoint import is_checkpoint
-from gptserve_model.formats.huggingface.folder import ModelFolder
 from gptserve_model.storage.cache import cache_folder
 from gptserve_model.storage.files import remove_partial_files, writing
 
@@ -37,17 +35,6 @@ def claim_checkpoint(out: Path, inputs: Iterable[Path], beside: Iterable[Path] =
 def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
         raise GptserveError(f"{path} exists; choose another --out, or give --overwrite")
-
-
-def model_files(name: str) -> list[Path]:
-    """The files on this machine that loading the model or tokenizer `name` may read."""
-    path = Path(name).expanduser()
-    if not path.is_dir():
-        return [path]
-    folders = {path, ModelFolder(path).base().path}  # An adapter is read with its base model.
-    return [
-        file for folder in folders for file in folder.iterdir() if file.is_file() and not is_checkpoint(file)
-    ]
 
 
 def same_file(first: Path, second: Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import flag
-from gptserve_model.plain_loading import load_without_options
+from gptserve_model.loading import load_without_options
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits

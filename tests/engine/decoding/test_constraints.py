@@ -19,9 +19,9 @@ from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.lookahead import guess_chain
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.scheduling.slow_grammars import SlowGrammars
+from gptserve_model.importing.vocabularies import from_tokens
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
-from gptserve_model.tokenizers.vocabularies import from_tokens
 from tests.engine.decoding.test_text import byte_level, sentencepiece_style
 from tests.support.guessing import always_guess
 from tests.support.masks import TOKEN_OF, compiled

@@ -9,8 +9,8 @@ from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import checkpoint_metadata, model_from, text_metadata, text_parts_from
 from gptserve_model.formats.huggingface.folder import ModelFolder
+from gptserve_model.formats.model_cache import Contents, ModelCache, source_digest
 from gptserve_model.model import Model
-from gptserve_model.storage.model_cache import Contents, ModelCache, source_digest
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

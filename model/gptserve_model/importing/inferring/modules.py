@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptserve_model.importing.inferring.names import words
+from gptserve_model.formats.torch_files import words
 
 BIAS_WORDS = {"bias", "biases", "b", "beta", "shift", "offset"}
 WEIGHT_WORDS = {"weight", "weights", "w", "kernel", "gamma", "scale", "gain", "g", "alpha", "a"}

@@ -53,17 +53,7 @@ def meaning(name: str) -> str | None:
     return next((quantity for quantity, pattern in MEANINGS.items() if re.fullmatch(pattern, plain)), None)
 
 
-def words(name: str) -> list[str]:
-    """`blocks.0.selfAttn.wq` is blocks, 0, self, attn, w, q."""
-    found = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
-    return [part for word in found for part in re.sub(r"^([wb])([qkv]+|o)$", r"\1 \2", word).split()]
-
-
 def split_word(word: str) -> list[str]:
     """`selfattnq` is self, attn, q. A word that is not wholly made of known ones stays whole."""
     match = None if re.fullmatch(PARTS, word) else RUN_TOGETHER.fullmatch(word)
     return list(filter(None, [match[1], *FIRST_PART.findall(match[2]), match[3]])) if match else [word]
-
-
-def natural_order(name: str) -> list[str]:
-    return [word.zfill(9) if word.isdigit() else word for word in words(name)]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gptserve_model.errors import ModelError
+from gptserve_model.formats.torch_files import words
 from gptserve_model.importing.inferring.modules import (
     BIAS_WORDS,
     LAYER_PATTERNS,
@@ -17,7 +18,7 @@ from gptserve_model.importing.inferring.modules import (
     set_buffers_aside,
     split_layers,
 )
-from gptserve_model.importing.inferring.names import split_word, words
+from gptserve_model.importing.inferring.names import split_word
 from gptserve_model.importing.inferring.roles import Roles, find_roles
 
 Layers = list[list[Module]]

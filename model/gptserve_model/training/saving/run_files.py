@@ -10,9 +10,10 @@ import torch
 
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.formats.checkpoint import is_checkpoint, load_checkpoint, model_metadata, save_checkpoint
+from gptserve_model.loading import model_files
 from gptserve_model.model import Model
 from gptserve_model.storage.files import ReplaceRefusedError, file_digest
-from gptserve_model.storage.outputs import claim_checkpoint, model_files, refuse_existing, same_file
+from gptserve_model.storage.outputs import claim_checkpoint, refuse_existing, same_file
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.saving.journal import is_log, is_picture, log_path, picture_path
 from gptserve_model.training.saving.kept import copies_of, keep_copies, still_intact

@@ -12,8 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.loading import read_tokenizer
-from gptserve_model.formats.torch_files import Saved, flatten, read_plain_pickle
-from gptserve_model.importing.inferring.names import words
+from gptserve_model.formats.torch_files import Saved, flatten, read_plain_pickle, words
 from gptserve_model.importing.inferring.stored import is_nanogpt, nanogpt_vocabulary
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.storage.files import read_json, read_text
