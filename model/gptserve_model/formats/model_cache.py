@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.formats.checkpoint import read_safetensors
-from gptserve_model.storage.cache import cache_folder
+from gptserve_model.storage.cache import cache_folder, evict
 from gptserve_model.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class ModelCache:
         shutil.rmtree(scratch, ignore_errors=True)  # We hold the lock, so its writer was killed.
         for outdated in folder.glob(f"{self._source}-*.safetensors"):
             outdated.unlink()
-        _evict(folder, self._size_limit - size)
+        _shrink(folder, self._size_limit - size)
         if shutil.disk_usage(folder).free < size + SPARE_DISK_BYTES:
             raise OSError(f"the disk of {folder} is nearly full")
         scratch.mkdir()
@@ -86,7 +86,7 @@ class ModelCache:
             partial.replace(folder / f"{self._source}-{_digest(state)}-{_checksum(partial)}.safetensors")
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        _evict(folder, self._size_limit)  # `size` left out the file's header.
+        _shrink(folder, self._size_limit)  # The estimate in `size` left out the file's header.
 
 
 def source_digest(folder: Path, *patterns: str) -> str:
@@ -97,13 +97,8 @@ def source_digest(folder: Path, *patterns: str) -> str:
     return digest.hexdigest()
 
 
-def _evict(folder: Path, room: int) -> None:
-    """Remove the least recently used entries, until the others take no more than `room` bytes."""
-    entries = {entry: entry.stat() for entry in folder.glob("*.safetensors")}
-    for entry in sorted(entries, key=lambda entry: entries[entry].st_mtime_ns, reverse=True):
-        room -= entries[entry].st_size
-        if room < 0:
-            entry.unlink()
+def _shrink(folder: Path, room_bytes: int) -> None:
+    evict(folder.glob("*.safetensors"), room_bytes, size=lambda entry: entry.stat().st_size)
 
 
 def _size_limit() -> int:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 import tempfile
 import time
 from contextlib import suppress
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from gptserve_model.errors import TextError
 from gptserve_model.model import ModelInfo
-from gptserve_model.storage.cache import OWNER_ONLY, cache_folder
+from gptserve_model.storage.cache import PRIVATE_FOLDER_MODE, cache_folder, evict, remove_entry
 from gptserve_model.storage.files import file_digest, writing
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training.data import tokenizing
@@ -53,7 +52,8 @@ def cached_tokens(texts: Texts, settings: TrainSettings, base: ModelInfo | None)
         with tempfile.TemporaryDirectory(prefix="gptserve-", ignore_cleanup_errors=True) as folder:
             return job.tokenize_into(Path(folder, "corpus"))
     with suppress(OSError):  # Another process may be evicting too.
-        _evict(root)
+        _remove_leftovers(root)
+        evict(root.glob(f"{ENTRY_PREFIX}*"), CACHED_CORPORA)
     return tokens
 
 
@@ -76,7 +76,7 @@ class _Job:
         """The folder `entry` appears whole or not at all."""
         with writing(entry), tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=entry.parent) as scratch:
             partial = Path(scratch, "entry")
-            partial.mkdir(OWNER_ONLY)
+            partial.mkdir(PRIVATE_FOLDER_MODE)
             _write(partial, *self._tokenize())
             for file, digest in zip(self._texts.files, self._digests, strict=True):
                 if not file.path.exists() or file_digest(file.path) != digest:
@@ -85,7 +85,7 @@ class _Job:
                 return None
             if finished_first := _read(entry):
                 return finished_first
-            _remove(entry)
+            remove_entry(entry)
             with suppress(OSError):  # If another process has just got in first, its entry is as good.
                 partial.rename(entry)
             if tokens := _read(entry):
@@ -139,21 +139,11 @@ def _read(entry: Path) -> Tokens | None:
     return Tokens(tokenizer, ids, digests[0])
 
 
-def _evict(root: Path) -> None:
+def _remove_leftovers(root: Path) -> None:
     """Entries of other versions go at once: nothing reads them, and their files may not be private."""
-    kept = 0
-    for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
-        if entry.name.startswith(ENTRY_PREFIX) and kept < CACHED_CORPORA:
-            kept += 1
-        elif (
-            not entry.name.startswith(SCRATCH_PREFIX)
-            or time.time() - entry.stat().st_mtime > ABANDONED_SECONDS
-        ):
-            _remove(entry)
-
-
-def _remove(entry: Path) -> None:
-    if entry.is_dir():
-        shutil.rmtree(entry, ignore_errors=True)
-    else:
-        entry.unlink(missing_ok=True)
+    for entry in root.iterdir():
+        if entry.name.startswith(SCRATCH_PREFIX):
+            if time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
+                remove_entry(entry)
+        elif not entry.name.startswith(ENTRY_PREFIX):
+            remove_entry(entry)
