@@ -3,12 +3,10 @@
 import hashlib
 import logging
 import os
-import shutil
 from contextlib import suppress
-from pathlib import Path
 
 from gptserve_model.errors import GptserveError
-from gptserve_model.storage.cache import cache_folder
+from gptserve_model.storage.cache import cache_folder, evict
 from gptserve_model.storage.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -37,7 +35,8 @@ def write_kernels(key: str, content: bytes) -> None:
     """Store them if that is possible. Of two processes that write at once, either may win."""
     try:
         folder = cache_folder("kernels")
-        _evict(folder)
+        with suppress(OSError):  # Another process may be evicting too.
+            evict(folder.iterdir(), MAX_ENTRIES - 1)
         write_atomically(folder / key, _checksum(key, content) + content)
     except (OSError, GptserveError) as error:
         log.warning("The kernels cannot be cached, so the next start compiles them again: %s", error)
@@ -45,14 +44,3 @@ def write_kernels(key: str, content: bytes) -> None:
 
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
-
-
-def _evict(folder: Path) -> None:
-    """Make room for one more entry, by deleting those that have gone unused for longest."""
-    with suppress(OSError):  # Another process may be doing the same.
-        entries = sorted(folder.iterdir(), key=lambda entry: entry.lstat().st_mtime, reverse=True)
-        for entry in entries[MAX_ENTRIES - 1 :]:
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink()
