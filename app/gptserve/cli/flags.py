@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -16,6 +17,10 @@ from gptserve_model.importing.settings import flag
 
 Command = Callable[..., None]
 MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
+Out = Annotated[Path, typer.Option(help="The checkpoint to write, ending in .safetensors.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the file if it exists and is not an input.")
+]
 METAVARS = {
     "int": "N",
     "float": "X",

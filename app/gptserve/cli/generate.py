@@ -9,7 +9,6 @@ import typer
 import gptserve
 from gptserve.backends.settings import RunnerSettings
 from gptserve.cli.flags import MODEL_HELP, flags
-from gptserve.cli.terminal import harmless
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.importing.settings import ImportSettings
 
@@ -39,5 +38,9 @@ def run(
 
 
 def _show(text: str) -> None:
-    sys.stdout.buffer.write((harmless(text) if sys.stdout.isatty() else text).encode())
+    from gptserve.cli.terminal import (
+        without_control_characters,  # It imports rich, which `--help` should not wait for.
+    )
+
+    sys.stdout.buffer.write((without_control_characters(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gptserve.cli.flags import flags
-from gptserve.cli.output import Out, Overwrite
+from gptserve.cli.flags import Out, Overwrite, flags
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)

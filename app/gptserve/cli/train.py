@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gptserve.cli.flags import flags
-from gptserve.cli.output import Out, Overwrite
+from gptserve.cli.flags import Out, Overwrite, flags
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def run(
     settings: TrainSettings,
 ) -> None:
     """Train a model on your text. Options that are left out are chosen for your machine and text."""
-    from gptserve.cli.progress import TrainingDisplay
+    from gptserve.cli.terminal import TrainingDisplay
     from gptserve_model.training.loop import train
 
     stop, received = threading.Event(), []
