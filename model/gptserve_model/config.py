@@ -1,4 +1,4 @@
-"""One frozen description of a transformer, which covers every model we serve."""
+"""The options of the usual transformer, which the trainer builds, and how a model's texts begin and end."""
 
 from typing import Any, Literal, Self
 
@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
+from gptserve_model.graph.operations import Activation as Activation
+
 OnContextFull = Literal["slide", "stop"]
 
 # Each is several times what any published model has, so a size beyond it is a mistake. The context's is
@@ -33,7 +34,7 @@ POSITION_TABLE_LIMIT = 2**29
 
 
 class ModelConfig(BaseModel):
-    """Everything that the forward pass branches on."""
+    """A transformer by its options. They are frozen: any other model is recorded as a graph."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -31,3 +31,7 @@ def describe(error: ValidationError) -> str:
     """`first_problem` as one line."""
     field, message = first_problem(error)
     return f"{field}: {message}" if field else message
+
+
+class RecordingError(ModelError):
+    """A module that no graph can stand for. The message names the operation and the line of its code."""

@@ -1,55 +1,110 @@
 """A model in memory: all that is needed to serve it, checked for consistency."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError
+from gptserve_model.from_config import graph_of
+from gptserve_model.graph.graph import Graph, unused_name
+from gptserve_model.graph.operations import Constant, Elementwise, TensorSpec, View
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.weights import Weights, check_weights, with_derived
+from gptserve_model.weights import Weights, check_weights, weight_shapes, with_derived
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model without its weights, which can be freed once a backend has its own copy."""
+    """What the engine needs to know of a model. The weights can be freed once a backend has its own copy."""
 
     name: str
-    config: ModelConfig
-    tokenizer: Tokenizer | None
+    vocab_size: int
+    context: int
+    heads: tuple[int, ...]  # Each attention layer has its own count. A model with no graph has none.
+    tokenizer: Tokenizer | None  # Without one, prompts and answers are token ids.
     defaults: GenerationDefaults
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    config: ModelConfig
-    weights: Weights
-    tokenizer: Tokenizer | None  # None: prompts and answers are token ids
-    defaults: GenerationDefaults
+    config: Any = None  # TEMPORARY
 
     def __post_init__(self) -> None:
-        check_weights(self.config, self.weights)
-        size = self.config.vocab_size
+        size = self.vocab_size
         if self.tokenizer and (top := max(self.tokenizer.ids)) >= size:
             raise ModelError(f"the tokenizer has ids up to {top}, but the embedding has only {size} rows")
         for id_ in (self.defaults.bos_id or 0, *self.defaults.eos_ids):
             if not 0 <= id_ < size:
                 raise ModelError(f"BOS or EOS id {id_} is outside the vocabulary of {size}")
 
-    @property
+    def logit_mask(self) -> Tensor | None:
+        """What is added to the logits to rule out the ids that have no text, if there are any."""
+        textless = set(range(self.vocab_size)) - self.tokenizer.ids if self.tokenizer else None
+        if not textless:
+            return None
+        return torch.zeros(self.vocab_size).index_fill(0, torch.tensor(list(textless)), -math.inf)
+
+
+@dataclass(frozen=True)
+class Model:
+    """An architecture with its weights and its text. The weights are the tensors that a checkpoint stores."""
+
+    name: str
+    architecture: ModelConfig | Graph
+    weights: Weights
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+
+    def __post_init__(self) -> None:
+        if isinstance(self.architecture, ModelConfig):
+            shapes = weight_shapes(self.architecture)
+        else:
+            shapes = {name: spec.shape for name, spec in self.architecture.tensors.items()}
+        check_weights(shapes, self.weights)
+        _ = self.info  # It checks the tokenizer against the vocabulary.
+
+    @cached_property
+    def graph(self) -> Graph:
+        return (
+            graph_of(self.architecture) if isinstance(self.architecture, ModelConfig) else self.architecture
+        )
+
+    @cached_property
     def info(self) -> ModelInfo:
-        return ModelInfo(self.name, self.config, self.tokenizer, self.defaults)
+        graph = self.graph
+        heads = tuple(layer.heads for layer in graph.layers.values())
+        return ModelInfo(self.name, graph.vocab_size, graph.context, heads, self.tokenizer, self.defaults, self.architecture)
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.numel() for tensor in self.weights.values())
+        return sum(math.prod(spec.shape) for spec in self.graph.tensors.values() if spec.trainable)
+
+    def tensors(self) -> Weights:
+        """All that the graph reads: the weights, and the position tables that a config implies."""
+        if isinstance(self.architecture, ModelConfig):
+            return with_derived(self.architecture, self.weights)
+        return dict(self.weights)
+
+    def for_serving(self) -> tuple[Graph, Weights]:
+        """The graph and its tensors, with a last step that rules out the ids that have no text."""
+        graph, tensors, mask = self.graph, self.tensors(), self.info.logit_mask()
+        if mask is None:
+            return graph, tensors
+        name = unused_name("logit mask", graph.tensors)
+        end = len(graph.nodes)
+        masking = Constant((), View.whole(name, (len(mask),))), Elementwise((graph.logits, end), "add")
+        specs = graph.tensors | {name: TensorSpec((len(mask),), trainable=False)}
+        return replace(graph, tensors=specs, nodes=graph.nodes + masking, logits=end + 1), tensors | {
+            name: mask
+        }
+
+    # TEMPORARY: these two go once nothing below the graph reads a config.
+    @property
+    def config(self) -> ModelConfig:
+        assert isinstance(self.architecture, ModelConfig)
+        return self.architecture
 
     def serving_weights(self) -> Weights:
-        """Stored and derived tensors, with a head bias that rules out the ids that have no text."""
-        weights = with_derived(self.config, self.weights)
-        bias = weights.get("head.bias", torch.zeros(self.config.vocab_size)).clone()
-        if self.tokenizer:
-            bias[list(set(range(self.config.vocab_size)) - self.tokenizer.ids)] = -math.inf
-        return weights | {"head.bias": bias}
+        weights, mask = self.tensors(), self.info.logit_mask()
+        bias = weights.get("head.bias", torch.zeros(self.config.vocab_size))
+        return weights | {"head.bias": bias if mask is None else bias + mask}

@@ -65,16 +65,15 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def check_weights(config: ModelConfig, weights: Weights) -> None:
+def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Weights) -> None:
     """Refuse tensors that are missing, left over, misshapen or not finite."""
-    shapes = weight_shapes(config)
     if missing := shapes.keys() - weights.keys():
         raise ModelError(f"tensor {min(missing)!r} is missing")
     if extra := weights.keys() - shapes.keys():
         raise ModelError(f"tensor {min(extra)!r} has no place in this architecture")
     for name, tensor in weights.items():
         if tensor.shape != shapes[name]:
-            raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the config needs {shapes[name]}")
+            raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the model needs {shapes[name]}")
         if tensor.dtype not in PRECISIONS:
             raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
         if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach())):

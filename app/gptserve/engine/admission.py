@@ -43,7 +43,7 @@ class Admission:
         requests = []
         for choice in range(choices):
             answer = Answer(model, prompt, options, limit, choice, constraint and constraint.copy())
-            requests.append(Request(prompt.ids, model.config.context, answer, options.cache_salt))
+            requests.append(Request(prompt.ids, model.context, answer, options.cache_salt))
         return requests
 
     def _check_options(self, options: GenerationOptions) -> None:
@@ -71,7 +71,7 @@ class Admission:
 
     def _limit(self, prompt: Prompt, options: GenerationOptions, choices: int) -> int:
         """The most tokens to generate."""
-        length, context, limit = len(prompt.ids), self._model.config.context, options.max_new_tokens
+        length, context, limit = len(prompt.ids), self._model.context, options.max_new_tokens
         stops = (options.on_context_full or self._model.defaults.on_context_full) == "stop"
         if stops or prompt.scored:
             check_fits_context(prompt, context)
@@ -98,7 +98,7 @@ class Admission:
         if options.logprobs is not None:
             reportable = MAX_REPORTED_LOGPROBS // (choices * (options.logprobs + 1))
             longest = min(longest, reportable - prompt.scored * len(prompt.ids))
-        if self._capacity.tokens < self._model.config.context:
+        if self._capacity.tokens < self._model.context:
             longest = min(longest, self._capacity.tokens - len(prompt.ids) + 1)
         return max(1, longest)
 
@@ -144,6 +144,6 @@ def _encode(model: ModelInfo, text: str, with_bos: bool) -> list[int]:
 
 
 def check_ids(param: str, ids: Collection[int], model: ModelInfo) -> None:
-    size = model.config.vocab_size
+    size = model.vocab_size
     if ids and (min(ids) < 0 or max(ids) >= size):
         raise InvalidRequestError(param, f"token ids must be from 0 to {size - 1}")

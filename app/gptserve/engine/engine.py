@@ -24,6 +24,7 @@ from gptserve.engine.scheduling.scheduler import Scheduler
 from gptserve.engine.snapshot import EngineSnapshot, Statistics, Status
 from gptserve.engine.time_slicer import TimeSlicer
 from gptserve_model.chat.prompts import ChatPrompts
+from gptserve_model.from_config import graph_of
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -186,7 +187,7 @@ class Engine:
 
     def attention_maps(self, tokens: list[int], layers: list[int], heads: list[int]) -> NDArray[np.float32]:
         """[layer, head, query, key], computed on the caller's thread, outside the engine's steps."""
-        return attention_maps(self.model.config, self.runner, tokens, layers, heads)
+        return attention_maps(graph_of(self.model.config), self.runner.read_back, tokens, layers, heads)
 
     @property
     def status(self) -> Status:

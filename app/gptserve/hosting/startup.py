@@ -54,7 +54,7 @@ def start_engine(
     trim_heap()
     log.info(
         "Loaded %s in %.1f s: %.1fM parameters, context %d, %s on %s with the %s backend.",
-        info.name, time.monotonic() - started, parameters / 1e6, info.config.context,
+        info.name, time.monotonic() - started, parameters / 1e6, info.context,
         runner.dtype, runner.device, runner.backend,
     )  # fmt: skip
     return engine

@@ -1,6 +1,5 @@
-"""Attention weights, which no fast kernel keeps. Plain torch computes them, outside the engine's steps."""
+"""Attention weights, which no fast kernel keeps. The interpreter computes them, outside the steps."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,43 +7,35 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gptserve.backends.interface import Runner
-from gptserve_model.config import ModelConfig
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
-from gptserve_model.weights import Converted
-
-
-class _EnoughError(Exception):
-    """The last layer that is wanted has been seen."""
+from gptserve_model.graph.attention import AttentionLayer
+from gptserve_model.graph.graph import Graph
+from gptserve_model.graph.interpreter import Interpreter
+from gptserve_model.weights import Converted, Readable
 
 
 @dataclass(kw_only=True)
-class _Watching(TorchOps):
-    layers: list[int]
+class _MapKeeper(Interpreter):
+    """Keeps the weights of some heads in some attention nodes."""
+
+    nodes: list[int]
     heads: list[int]
     maps: dict[int, Tensor] = field(default_factory=dict)
 
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        if layer in self.layers:
-            group = self.config.heads // self.config.kv_heads
-            scores = q[self.heads] @ k[[head // group for head in self.heads]].mT * self.config.score_scale
-            self.maps[layer] = (scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1)
-        if layer == max(self.layers):
-            raise _EnoughError
-        return super().mix(q, k, v, layer)
+    def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if index in self.nodes:
+            self.maps[index] = layer.weights(q, k)[self.heads]
+        return super().attend(index, layer, q, k, v)
 
 
 @torch.inference_mode()
 def attention_maps(
-    config: ModelConfig, runner: Runner, tokens: list[int], layers: list[int], heads: list[int]
+    graph: Graph, tensors: Readable, tokens: list[int], layers: list[int], heads: list[int]
 ) -> NDArray[np.float32]:
-    """[layer, head, query, key], in float32 on one CPU thread, from the weights that are being served."""
+    """[layer, head, query, key], in float32 on one CPU thread."""
     torch.set_num_threads(1)
-    weights = Converted(runner.read_back, torch.float32, "cpu")
-    ops = _Watching(
-        config, weights, torch.tensor(tokens), torch.arange(len(tokens)), layers=layers, heads=heads
-    )
-    with suppress(_EnoughError):
-        forward(config, ops)
-    return torch.stack([ops.maps[layer] for layer in layers]).numpy()
+    indices = list(graph.layers)
+    nodes = [indices[layer] for layer in layers]
+    weights = Converted(tensors, torch.float32, "cpu")
+    keeper = _MapKeeper(graph, weights, torch.tensor(tokens), nodes=nodes, heads=heads)
+    keeper.run(nodes)
+    return torch.stack([keeper.maps[node] for node in nodes]).numpy()

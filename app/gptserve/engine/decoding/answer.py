@@ -43,7 +43,7 @@ class Answer:
         self.prompt_logprobs: list[TokenLogprob] = []  # They are complete before the first delta is made.
         self.cached_tokens: int | None = None  # The scheduler sets this when it first admits the request.
         self._model, self._options = model, options
-        self._text_before = [] if prompt.new_turn else prompt.ids[-model.config.context :]
+        self._text_before = [] if prompt.new_turn else prompt.ids[-model.context :]
         self._text = self.new_text_stream(options.stop)
         if prompt.scored:  # Nothing predicts a prompt's first token.
             self.prompt_logprobs.append(TokenLogprob(prompt.ids[0], self._label(prompt.ids[0]), None, []))
@@ -110,7 +110,7 @@ class Answer:
         text = last.text + (self._text.flush() if self.length else "")
         if self._text.stopped:  # The text that was held back may have completed a stop string.
             reason = "stop"
-        cropped = max(0, self.prompt_tokens - self._model.config.context)
+        cropped = max(0, self.prompt_tokens - self._model.context)
         usage = Usage(self.prompt_tokens, self.length, self.cached_tokens or 0, cropped)
         name, seed = self._model.name, self.sampler.seed
         return Completion(text, last.token_ids, last.logprobs, name, reason, seed, usage)

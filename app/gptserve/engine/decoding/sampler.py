@@ -43,7 +43,7 @@ class Sampler:
         self._logprobs = -1 if options.logprobs is None else options.logprobs
         self._penalties = Penalties(options, prompt)
 
-        size = model.config.vocab_size
+        size = model.vocab_size
         self._allowed = _bitmask(options.allowed_token_ids, size) if options.allowed_token_ids else None
         self._all_but_ends = ~_bitmask(self.end_ids, size) if options.min_tokens and self.end_ids else None
         top_k, top_p = options.top_k if 0 < options.top_k < size else 0, options.top_p

@@ -116,7 +116,7 @@ class Grammars:
 
     def __init__(self, model: ModelInfo) -> None:
         self._vocabulary = model.tokenizer and _Vocabulary(
-            model.tokenizer, model.config.vocab_size, model.defaults.eos_ids
+            model.tokenizer, model.vocab_size, model.defaults.eos_ids
         )
         self._index = self._vocabulary and LLTokenizer(
             TokenizerWrapper(self._vocabulary), eos_token=self._vocabulary.eos_ids, slices=SLICES

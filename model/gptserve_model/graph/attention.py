@@ -1,0 +1,72 @@
+"""Attention in torch, over [..., heads, tokens, size]. The queries are those of the last tokens."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gptserve_model.graph.operations import Attention
+
+PLAIN_ATTENTION_TOKENS = 512  # Beyond this, whole score matrices take too much memory.
+QUERIES_AT_ONCE = 256  # With 32 heads and 8,192 keys, their scores take 270 MB.
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """An attention node with its tensors."""
+
+    node: Attention
+    distance_bias: Tensor | None
+    sinks: Tensor | None
+    dropout: float
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        node, queries, keys = self.node, q.shape[-2], k.shape[-2]
+        plain = node.soft_cap is None and self.distance_bias is None and self.sinks is None
+        if plain and queries == keys <= (node.window or keys):
+            return self._attend_plainly(q, k, v)
+        parts = []
+        for start in range(0, queries, QUERIES_AT_ONCE):
+            block = q[..., start : start + QUERIES_AT_ONCE, :]
+            position = keys - queries + start
+            seen = slice(max(0, position + 1 - (node.window or keys)), position + block.shape[-2])
+            weights = F.dropout(self.weights(block, k[..., seen, :]), self.dropout)
+            parts.append(weights.to(v.dtype) @ self._for_each_head(v[..., seen, :]))
+        return torch.cat(parts, dim=-2)
+
+    def weights(self, q: Tensor, k: Tensor) -> Tensor:
+        """The [..., heads, queries, keys] probabilities, in at least float32."""
+        node, keys = self.node, torch.arange(k.shape[-2], device=q.device)
+        distances = keys[len(keys) - q.shape[-2] :, None] - keys
+        products = q @ self._for_each_head(k).mT
+        scores = products.to(torch.promote_types(products.dtype, torch.float32)) * node.scale
+        if node.soft_cap is not None:
+            scores = node.soft_cap * torch.tanh(scores / node.soft_cap)
+        if self.distance_bias is not None:
+            scores = scores + self.distance_bias[:, distances.clamp(0, self.distance_bias.shape[1] - 1)]
+        scores = scores.masked_fill((distances < 0) | (distances >= (node.window or len(keys))), -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+
+    def _attend_plainly(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        node, tokens = self.node, q.shape[-2]
+        if not (q.is_cpu and q.dtype == torch.bfloat16 and tokens <= PLAIN_ATTENTION_TOKENS):
+            # Without a batch axis, torch does not use its fused kernel, and holds every score.
+            batched = [x if x.ndim > 3 else x[None] for x in (q, k, v)]
+            attended = F.scaled_dot_product_attention(
+                *batched, dropout_p=self.dropout, is_causal=True, scale=node.scale,
+                enable_gqa=node.heads > node.kv_heads,
+            )  # fmt: skip
+            return attended if q.ndim > 3 else attended[0]
+        # In bfloat16 on a CPU, torch's fused kernel trains several times slower than the plain formula.
+        k, v = (self._for_each_head(x).flatten(0, -3) for x in (k, v))
+        mask = q.new_full((tokens, tokens), -torch.inf).triu(1)
+        scores = torch.baddbmm(mask, q.flatten(0, -3), k.mT, alpha=node.scale)
+        return (F.dropout(scores.softmax(-1), self.dropout) @ v).view(*q.shape[:-1], -1)
+
+    def _for_each_head(self, x: Tensor) -> Tensor:
+        group = self.node.heads // self.node.kv_heads
+        return x.repeat_interleave(group, -3) if group > 1 else x
