@@ -57,10 +57,11 @@ class Model:
 
     def __post_init__(self) -> None:
         if isinstance(self.architecture, ModelConfig):
-            shapes = weight_shapes(self.architecture)
+            check_weights(weight_shapes(self.architecture), self.weights)
         else:
-            shapes = {name: spec.shape for name, spec in self.architecture.tensors.items()}
-        check_weights(shapes, self.weights)
+            specs = self.architecture.tensors
+            tables = {name for name, spec in specs.items() if not spec.trainable}
+            check_weights({name: spec.shape for name, spec in specs.items()}, self.weights, tables)
         _ = self.info  # It checks the tokenizer against the vocabulary.
 
     @cached_property
@@ -73,7 +74,15 @@ class Model:
     def info(self) -> ModelInfo:
         graph = self.graph
         heads = tuple(layer.heads for layer in graph.layers.values())
-        return ModelInfo(self.name, graph.vocab_size, graph.context, heads, self.tokenizer, self.defaults, self.architecture)
+        return ModelInfo(
+            self.name,
+            graph.vocab_size,
+            graph.context,
+            heads,
+            self.tokenizer,
+            self.defaults,
+            self.architecture,
+        )
 
     @property
     def parameters(self) -> int:

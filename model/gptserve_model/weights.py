@@ -1,7 +1,7 @@
 """The tensors that a config calls for: those that are stored, and those that follow from it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -65,8 +65,10 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Weights) -> None:
-    """Refuse tensors that are missing, left over, misshapen or not finite."""
+def check_weights(
+    shapes: Mapping[str, tuple[int, ...]], weights: Weights, tables: Container[str] = ()
+) -> None:
+    """Refuse tensors that are missing, left over, misshapen or not finite. `tables` may mask with -inf."""
     if missing := shapes.keys() - weights.keys():
         raise ModelError(f"tensor {min(missing)!r} is missing")
     if extra := weights.keys() - shapes.keys():
@@ -76,7 +78,8 @@ def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Weights) -> No
             raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the model needs {shapes[name]}")
         if tensor.dtype not in PRECISIONS:
             raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
-        if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor.detach())):
+        lowest, highest = torch.aminmax(tensor.detach())
+        if not (highest < math.inf and (lowest > -math.inf or name in tables)):
             raise ModelError(f"tensor {name!r} holds NaN or infinity; the training run probably diverged")
 
 

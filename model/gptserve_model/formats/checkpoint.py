@@ -1,21 +1,24 @@
 """The single-file checkpoint: safetensors, with everything but the weights in its metadata."""
 
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError, describe
+from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
 from gptserve_model.storage.files import write_atomically
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights
 
-FORMAT_VERSION = 1
+# A model that a config describes is still written as format 1, which older releases read.
+CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
 GGUF_ADVICE = "GGUF, which gptserve does not read; give the model that it was made from"
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -26,11 +29,16 @@ def save_checkpoint(model: Model, path: Path) -> None:
 
 
 def checkpoint_metadata(model: Model) -> dict[str, str]:
-    return {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model)
+    version = CONFIG_FORMAT if isinstance(model.architecture, ModelConfig) else GRAPH_FORMAT
+    return {"gptserve_format": version} | model_metadata(model)
 
 
 def model_metadata(model: Model) -> dict[str, str]:
-    return {"config": model.config.model_dump_json()} | text_metadata(model.tokenizer, model.defaults)
+    if isinstance(model.architecture, ModelConfig):
+        architecture = {"config": model.architecture.model_dump_json()}
+    else:
+        architecture = {"graph": _graph_schema().dump_json(model.architecture).decode()}
+    return architecture | text_metadata(model.tokenizer, model.defaults)
 
 
 def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
@@ -58,15 +66,16 @@ def is_checkpoint(path: Path) -> bool:
 def load_checkpoint(path: Path) -> Model:
     weights, metadata = read_safetensors(path, mapped=False)  # it may be rewritten while it is being loaded
     version = metadata.get("gptserve_format")
-    if version != str(FORMAT_VERSION):
-        raise ModelError(
-            f"it has format {version!r} and this gptserve reads {FORMAT_VERSION}; upgrade gptserve"
-        )
+    if version not in (CONFIG_FORMAT, GRAPH_FORMAT):
+        known = f"{CONFIG_FORMAT} and {GRAPH_FORMAT}"
+        raise ModelError(f"it has format {version!r} and this gptserve reads {known}; upgrade gptserve")
     return model_from(path.stem, weights, metadata)
 
 
 def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
-    return Model(name, _parse(ModelConfig, metadata.get("config", "")), weights, *text_parts_from(metadata))
+    graph, config = metadata.get("graph"), metadata.get("config", "")
+    architecture = _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
+    return Model(name, architecture, weights, *text_parts_from(metadata))
 
 
 def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
@@ -79,6 +88,19 @@ def _parse(kind: type[Record], text: str) -> Record:
         return kind.model_validate_json(text)
     except ValidationError as error:
         raise ModelError(f"its metadata is not valid: {describe(error)}") from None
+
+
+def _parse_graph(text: str) -> Graph:
+    try:
+        return _graph_schema().validate_json(text)
+    except ValidationError as error:
+        raise ModelError(f"its graph is not valid: {describe(error)}") from None
+
+
+@cache
+def _graph_schema() -> TypeAdapter[Graph]:
+    """Built on first use, so that a start from format 1 does not wait for it."""
+    return TypeAdapter(Graph)
 
 
 def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str, str]]:

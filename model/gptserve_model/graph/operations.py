@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, PlainSerializer
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"]
 Unary = Literal[
@@ -20,6 +20,8 @@ Unary = Literal[
 Binary = Literal["add", "sub", "mul", "div", "maximum", "minimum", "equal", "less"]
 Function = Literal[Activation, Unary, Binary, "where"]
 IntegerFunction = Literal["add", "sub", "mul", "floor_divide", "remainder", "and", "or", "xor"]
+# JSON has no infinity, so a file spells it "inf" or "-inf".
+Number = Annotated[float, PlainSerializer(lambda x: x if math.isfinite(x) else str(x), when_used="json")]
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 ARITY: dict[Function, int] = {
@@ -32,7 +34,7 @@ ARITY: dict[Function, int] = {
 class Data:
     """Tells pydantic how a file may spell the dataclasses below."""
 
-    __pydantic_config__ = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Positions(Operation):
 class Scalar(Operation):
     """One number, which may be infinite."""
 
-    value: float
+    value: Number
     op: Literal["scalar"] = "scalar"
 
 
