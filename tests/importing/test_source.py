@@ -70,6 +70,7 @@ def trained():
     return model.eval()
 
 
+@pytest.mark.slow
 def test_a_default_proves_nothing_so_the_text_decides_and_it_is_served(trained, tmp_path):
     (tmp_path / "model.py").write_text(WITH_DEFAULTS)
     (tmp_path / "input.txt").write_text(TEXT)
@@ -102,6 +103,7 @@ def test_an_untrained_model_has_no_clear_winner(trained, tmp_path):
         through_source(tmp_path, untrained, WITH_DEFAULTS, chars=tmp_path / "input.txt", tokenizer=None)
 
 
+@pytest.mark.usefixtures("real_worker")
 def test_a_script_that_trains_on_import_does_not_run(trained, tmp_path):
     marker = str(tmp_path / "ran")
     (tmp_path / "settings.py").write_text(f"n_head = 2 * 4\nopen({marker!r}, 'w')\n")

@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from gptserve_model.storage import cache
+from gptserve_model.training import loop
+from gptserve_model.training.evaluation import sample_text
+from gptserve_model.training.saving import metrics_log
 from tests.training.fruit import TEXT
 
 
@@ -13,11 +16,31 @@ def own_token_cache(new_cache_home, monkeypatch):
     return home / "gptserve" / "corpora"
 
 
+@pytest.fixture
+def threads():
+    return 1
+
+
 @pytest.fixture(autouse=True)
-def two_threads(monkeypatch):
-    """Here and in child processes, whatever earlier tests left: the order of a sum follows the count."""
-    torch.set_num_threads(2)
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+def fixed_thread_count(threads, monkeypatch):
+    """It holds for child processes too, because the order of a sum follows the count."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.fixture(scope="session")
+def blank_picture():
+    return metrics_log.plot_losses([])
+
+
+@pytest.fixture
+def brief_reports(blank_picture, monkeypatch):
+    """Samples of one token, and one picture with the reports after it. Real ones take most of a short run."""
+    monkeypatch.setattr(loop, "sample_text", lambda model, prompt, _: sample_text(model, prompt, 1))
+    monkeypatch.setattr(metrics_log, "plot_losses", lambda reports: blank_picture + repr(reports).encode())
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 from gptserve_model.training.loop import train
 from gptserve_model.training.settings import TrainSettings
@@ -11,7 +12,16 @@ TEXT = "\n".join(random.Random(0).choices(WORDS, k=2000))
 SMALL = {"layers": 1, "width": 32, "heads": 2, "context": 16, "batch": 16, "device": "cpu"}
 
 
-def run(text_file, name="fruit", stop_after=None, resume=False, shape=SMALL, overwrite=False, **options):
+def run(
+    text_file,
+    name="fruit",
+    stop_after=None,
+    resume=False,
+    shape=SMALL,
+    overwrite=False,
+    clock=time.monotonic,
+    **options,
+):
     """The checkpoint's path, the result and the reports."""
     out, stop, reports = text_file.with_name(f"{name}.safetensors"), threading.Event(), []
 
@@ -21,7 +31,8 @@ def run(text_file, name="fruit", stop_after=None, resume=False, shape=SMALL, ove
             stop.set()
 
     settings = TrainSettings(**shape | options)
-    return out, train([text_file], out, settings, resume, on_report, stop, overwrite=overwrite), reports
+    result = train([text_file], out, settings, resume, on_report, stop, overwrite=overwrite, clock=clock)
+    return out, result, reports
 
 
 def as_flags(options):

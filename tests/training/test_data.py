@@ -35,7 +35,7 @@ def corpus_of(*sources, **options):
 
 def all_ids(*sources, **options):
     corpus = corpus_of(*sources, **options)
-    return corpus.tokenizer, [*corpus._training.tolist(), *corpus.validation.tolist()]
+    return corpus.tokenizer, [*corpus.training.tolist(), *corpus.validation.tolist()]
 
 
 def spelled(tokenizer, ids):
@@ -126,7 +126,7 @@ def test_too_little_text_for_the_context(text_file):
 def test_the_last_tenth_is_held_out_up_to_a_cap(text_file, monkeypatch):
     corpus = corpus_of(text_file)
     assert spelled(corpus.tokenizer, corpus.validation.tolist()) == TEXT[len(TEXT) * 9 // 10 :]
-    monkeypatch.setattr(data, "MAX_VALIDATION", 100)
+    monkeypatch.setattr(data, "MAX_VALIDATION_TOKENS", 100)
     assert len(corpus_of(text_file).validation) == 100
 
 
@@ -151,7 +151,7 @@ def test_tokens_are_cached_by_content(text_file, own_token_cache, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_VALIDATION", 1000)
+    monkeypatch.setattr(data, "MAX_VALIDATION_TOKENS", 1000)
     (tmp_path / "a.txt").write_text("nowhitespace" * 3_000_000)
     tracemalloc.start()
     try:

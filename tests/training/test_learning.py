@@ -3,8 +3,6 @@
 import itertools
 import json
 import math
-import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +15,7 @@ from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.torch_ops import logits
 from gptserve_model.training import loop
 from gptserve_model.training.evaluation import score_text
-from gptserve_model.training.optimizer import _orthogonalise
+from gptserve_model.training.optimizer import orthogonalise
 from gptserve_model.training.recipe import ARCHITECTURES
 from gptserve_model.training.saving.state import State
 from tests.support.models import random_model
@@ -27,6 +25,7 @@ from tests.training.fruit import TEXT, WORDS, run
 @pytest.mark.parametrize(
     "options", [*({"arch": a} for a in ARCHITECTURES), {"optimizer": "adamw", "learning_rate": 0.01}], ids=str
 )
+@pytest.mark.usefixtures("brief_reports")
 def test_each_recipe_learns_and_serves(options, text_file):
     out, result, _ = run(text_file, steps=200, **options)
     assert result.validation_loss < 0.35
@@ -38,17 +37,20 @@ def test_each_recipe_learns_and_serves(options, text_file):
         assert set(model.generate("apple\n", temperature=0).text.split()[:-1]) <= set(WORDS)
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_a_bpe_model_learns_whole_words(text_file):
     out, result, _ = run(text_file, steps=100, tokenizer="bpe", vocab_size=300)
     assert len(load_model(out).tokenizer.encode("banana\ncherry")) == 3
     assert result.validation_loss == pytest.approx(math.log(4) / 2, abs=0.1)
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_a_few_lines_of_text_train_with_no_options(text_file):
     text_file.write_text("to be or not to be, that is the question\n" * 3)
     assert run(text_file, shape={"device": "cpu"})[1].validation_loss < 2
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_fine_tuning_starts_from_the_model_and_keeps_its_shape(text_file):
     base, _, _ = run(text_file, "base", steps=200)
     text_file.write_text("apple\ncherry\n" * 900)
@@ -61,29 +63,34 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_shape(text_file):
         run(text_file, "other", init=str(base))
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_accumulation_does_not_change_the_step(text_file):
     options = {"steps": 5, "precision": "float32", "dropout": 0.0, "optimizer": "adamw"}
     whole, split = (run(text_file, f"in{count}", accumulate=count, **options)[2] for count in (1, 3))
     assert [report.loss for report in split] == pytest.approx([report.loss for report in whole], abs=1e-5)
 
 
-def test_a_budget_in_minutes_ends_the_run(text_file, monkeypatch):
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=itertools.count(0, 1 / 128).__next__))
-    _, result, reports = run(text_file, minutes=0.01)
+@pytest.mark.usefixtures("brief_reports")
+def test_a_budget_in_minutes_ends_the_run(text_file):
+    _, result, reports = run(text_file, minutes=0.01, clock=itertools.count(0, 1 / 32).__next__)
     assert reports[-2].seconds < 0.6 <= reports[-1].seconds == result.seconds
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_slow_evaluations_do_not_use_up_a_budget_in_minutes(text_file, monkeypatch):
+    ticks = itertools.count(0, 1 / 16)
+
     def slow_loss(*_):
-        time.sleep(0.5)
+        for _ in range(8):
+            next(ticks)
         return 1.0
 
     monkeypatch.setattr(loop, "spread_loss", slow_loss)
-    monkeypatch.setattr(loop, "LEAST_VALIDATED", 16)
-    reports = run(text_file, minutes=0.05)[2]
-    assert sum(report.validation_loss is not None for report in reports[:-1]) <= 1
+    reports = run(text_file, minutes=0.05, batch=160, clock=ticks.__next__)[2]
+    assert sum(report.validation_loss is not None for report in reports[:-1]) == 1
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_the_best_model_is_kept_and_not_the_last(text_file, monkeypatch):
     losses = iter([5, 4, 3, 2, 3, 4, 2.5, 6, 7, 8])
     monkeypatch.setattr(loop, "spread_loss", lambda *_: next(losses))
@@ -106,7 +113,7 @@ def test_a_run_leaves_a_log_samples_and_a_picture(text_file):
 def test_muons_update_has_the_gradients_directions_at_even_size(shape):
     gradients = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(gradients, full_matrices=False)
-    sizes = left.mT @ _orthogonalise(gradients) @ right.mT
+    sizes = left.mT @ orthogonalise(gradients) @ right.mT
     diagonal = sizes.diagonal(dim1=1, dim2=2)
     assert diagonal.min() > 0.6 and diagonal.max() < 1.3
     assert (sizes - torch.diag_embed(diagonal)).abs().max() < 1e-3

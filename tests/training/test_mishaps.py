@@ -16,6 +16,8 @@ from gptserve_model.loading import load_model
 from gptserve_model.storage import files
 from tests.training.fruit import run
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 
 @pytest.fixture
 def held_open(monkeypatch):

@@ -22,6 +22,7 @@ from gptserve_model.training.settings import TrainSettings
 from tests.support.models import DATA
 from tests.training.fruit import SMALL, TEXT, run
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links and flock")
 RECORDS = (json.dumps({"text": TEXT}) + "\n").encode()
 BRIEF = TrainSettings(**SMALL, steps=4)
@@ -41,10 +42,20 @@ def import_command(checkpoint, out, overwrite=True, **options):
     importer.run.__wrapped__(str(checkpoint), out, overwrite, importing=ImportSettings(**options))
 
 
+@pytest.fixture(scope="module")
+def good_files():
+    """The first test that needs a good run leaves its files here for the others."""
+    return {}
+
+
 @pytest.fixture
-def good(text_file):
+def good(good_files, text_file):
     """The checkpoint of a run that ended well."""
-    return run(text_file, steps=40)[0]
+    if not good_files:
+        good_files.update(contents(run(text_file, steps=40)[0].parent))
+    for name, content in good_files.items():
+        text_file.with_name(name).write_bytes(content)
+    return text_file.with_suffix(".safetensors")
 
 
 @pytest.mark.parametrize("name", ["chat.log.jsonl", "chat.resume", "chat.loss.png", "chat.safetensors"])

@@ -19,7 +19,13 @@ from tests.support.running import GPTSERVE, wait_until
 from tests.training.fruit import SMALL, TEXT, as_flags, run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")
-OPTIONS = {"steps": 120, "dropout": 0.2, "arch": "sinusoidal"}  # a pass over the text is 47 steps
+OPTIONS = {"steps": 120, "dropout": 0.2, "arch": "sinusoidal"}  # An epoch is 47 steps.
+
+
+@pytest.fixture
+def threads():
+    """A resumed run must give the same bits even where sums are shared among threads."""
+    return 2
 
 
 def assert_same_run(a, b):
@@ -41,11 +47,12 @@ def test_stopping_and_resuming_gives_the_unbroken_weights(text_file):
     run(text_file, resume=True, stop_after=55, **OPTIONS)
     run(text_file, resume=True, shape={})
     assert_same_run(out, unbroken)
-    assert run(text_file, resume=True, shape={})[2] == []  # a finished run has nothing left to do
+    assert run(text_file, resume=True, shape={})[2] == []  # A finished run has nothing left to do.
     assert run(text_file, resume=True, shape={}, steps=130)[1].step == 130
 
 
 @posix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT] if os.name == "posix" else []
 )
@@ -63,6 +70,7 @@ def test_resuming_after_a_signal(number, text_file):
     assert_same_run(out, run(text_file, "unbroken", **options)[0])
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_resuming_refuses_other_options_or_other_text(text_file):
     run(text_file, stop_after=3, steps=20)
     with pytest.raises(GptserveError, match="--width was 32"):
@@ -72,6 +80,7 @@ def test_resuming_refuses_other_options_or_other_text(text_file):
         run(text_file, resume=True)
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_training_state_format_1_still_resumes(text_file):
     shutil.copy(DATA / "format-1.resume", text_file.with_suffix(".resume"))
     _, result, reports = run(text_file, resume=True, shape={"device": "cpu"})
@@ -79,6 +88,7 @@ def test_training_state_format_1_still_resumes(text_file):
     assert reports[0].loss == pytest.approx(2.8205, abs=1e-3)
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_file, monkeypatch):
     calls, loss = iter(range(1, 99)), stepping.window_loss
     with monkeypatch.context() as patch:
@@ -88,10 +98,11 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_
         with pytest.raises(GptserveError, match=r"at step 27; .*fruit\.safetensors holds the best"):
             run(text_file, steps=50)
     assert load_model(text_file.with_suffix(".safetensors")).config.width == 32
-    assert State.load(text_file.with_suffix(".resume")).position.step == 25
+    assert State.load(text_file.with_suffix(".resume")).status.step == 25
 
 
 @posix
+@pytest.mark.slow
 def test_two_processes_take_the_same_steps_as_one(text_file):
     options = {"steps": 10, "precision": "float32", "dropout": 0.0, "batch": 15, "accumulate": 2}
     with socket.create_server(("127.0.0.1", 0)) as free:

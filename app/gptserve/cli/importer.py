@@ -38,5 +38,5 @@ def run(
 def _named_files(importing: ImportSettings) -> list[str]:
     """Every option's value that may name a file, so that a new option is covered too."""
     names = [str(value) for _, value in importing if isinstance(value, str | Path)]
-    names.append((importing.source or "").rpartition(":")[0])  # FILE:Class
+    names.append((importing.source or "").rpartition(":")[0])  # It may be written FILE:Class.
     return [name for name in names if name]

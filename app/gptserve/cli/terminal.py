@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
 
-from gptserve_model.training.saving.journal import Report
+from gptserve_model.training.saving.metrics_log import Report
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A budget that stands for "no limit" would overflow a timedelta.

@@ -29,14 +29,15 @@ def run(
     from gptserve.cli.terminal import TrainingDisplay
     from gptserve_model.training.loop import train
 
-    stop, received = threading.Event(), []
+    stop = threading.Event()
+    received = []
 
     def ask_to_stop(number: int, _: object) -> None:
         received.append(number)
         stop.set()
 
     def catch_signals() -> None:
-        """From the first step on. Before it there is nothing to save, so a signal ends the process."""
+        """Before the first step there is nothing to save, so until then a signal ends the process."""
         for number in STOP_SIGNALS:
             signal.signal(number, ask_to_stop)
 

@@ -16,13 +16,15 @@ from gptserve_model.torch_ops import NO_DROPOUT, Dropout, TorchOps, logits
 from gptserve_model.transformer import forward
 from gptserve_model.weights import Weights, with_derived
 
-SAMPLE_TEMPERATURE = 0.8
-TOKENS_AT_ONCE = 2048  # bounds the memory that logits take, unless one window is longer
+SAMPLE_TEMPERATURE = 0.8  # Set by hand: a little under 1 keeps a weak model's samples readable.
+BATCH_TOKENS = 2048  # Set by hand, to bound the memory that logits take. A longer window is not split.
 
 
 @dataclass(frozen=True)
 class Score:
-    loss: float  # nats per token
+    """How well a model predicts a text. The loss is in nats per token."""
+
+    loss: float
     perplexity: float
     bits_per_byte: float
 
@@ -40,7 +42,10 @@ def mean_loss(config: ModelConfig, stored: Weights, ids: Tensor, context: int) -
     """The loss over every token but the first, in consecutive windows."""
     size = min(context, len(ids) - 1)
     rest = (len(ids) - 1) % size
-    return _loss(config, stored, [ids.unfold(0, size + 1, size), *([ids[None, -rest - 1 :]] if rest else [])])
+    groups = [ids.unfold(0, size + 1, size)]
+    if rest:
+        groups.append(ids[None, -rest - 1 :])
+    return _loss(config, stored, groups)
 
 
 def spread_loss(model: Model, ids: Tensor, context: int, count: int) -> float:
@@ -54,7 +59,7 @@ def spread_loss(model: Model, ids: Tensor, context: int, count: int) -> float:
 def _loss(config: ModelConfig, stored: Weights, groups: list[Tensor]) -> float:
     weights = with_derived(config, stored)
     batches = [
-        batch for windows in groups for batch in windows.split(max(1, TOKENS_AT_ONCE // windows.shape[1]))
+        batch for windows in groups for batch in windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
     ]
     total = sum(window_loss(config, weights, batch).item() * batch[:, 1:].numel() for batch in batches)
     return total / sum(batch[:, 1:].numel() for batch in batches)
@@ -62,9 +67,10 @@ def _loss(config: ModelConfig, stored: Weights, groups: list[Tensor]) -> float:
 
 @torch.no_grad()
 def sample_text(model: Model, prompt: Tensor, length: int) -> str:
-    """`prompt` and a continuation. The same noise each time, so that samples show only what was learned."""
+    """`prompt` and a continuation. The noise is the same each time, so samples differ only by training."""
     assert model.tokenizer
-    generator, ids = torch.Generator().manual_seed(0), prompt
+    generator = torch.Generator().manual_seed(0)
+    ids = prompt
     for _ in range(length):
         scores = logits(model.config, model.weights, ids[None, -model.config.context :])[0, -1].float().cpu()
         noise = torch.empty_like(scores).exponential_(generator=generator).log()

@@ -10,10 +10,10 @@ import torch
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
 from gptserve_model.memory import memory_limit
-from gptserve_model.training.process_group import Team
+from gptserve_model.training.process_group import ProcessGroup
 from gptserve_model.weights import weight_shapes
 
-BYTES_PER_PARAMETER = 12  # A weight, its gradient and at least one moment, each a float32.
+BYTES_PER_PARAMETER = 12  # The weight, its gradient and at least one moment are each a float32.
 MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in a step.
 
 
@@ -23,18 +23,20 @@ def check_weights_fit(config: ModelConfig, device: torch.device) -> None:
     _check(parameters * BYTES_PER_PARAMETER, device, what, "lower --layers, --width or --context")
 
 
-def check_step_fits(config: ModelConfig, batch: int, context: int, accumulate: int, team: Team) -> None:
+def check_step_fits(
+    config: ModelConfig, batch: int, context: int, accumulate: int, group: ProcessGroup
+) -> None:
     if batch * context > MAX_STEP_TOKENS:
         raise GptserveError(
             f"--batch {batch} with a context of {context} is {batch * context:,} tokens in each step, "
             f"and the most is {MAX_STEP_TOKENS:,}; lower --batch"
         )
-    tokens = math.ceil(batch // team.size / accumulate) * context
+    tokens = math.ceil(batch // group.size / accumulate) * context
     # The backward pass keeps each linear layer's input, in 2 bytes or more, and the logits in float32.
     per_token = 2 * config.layers * (3 * config.width + config.mlp_width) + 4 * config.vocab_size
     needed = _parameters(config) * BYTES_PER_PARAMETER + tokens * per_token
     what = f"training this model on {tokens:,} tokens at once"
-    _check(needed, team.device, what, "lower --batch or --context, or raise --accumulate")
+    _check(needed, group.device, what, "lower --batch or --context, or raise --accumulate")
 
 
 def _parameters(config: ModelConfig) -> int:

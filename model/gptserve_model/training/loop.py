@@ -17,8 +17,8 @@ from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.data.texts import is_pipe
 from gptserve_model.training.evaluation import mean_loss, sample_text, spread_loss
-from gptserve_model.training.process_group import Team, join_team
-from gptserve_model.training.saving.journal import Journal, Report
+from gptserve_model.training.process_group import ProcessGroup, join_process_group
+from gptserve_model.training.saving.metrics_log import MetricsLog, Report
 from gptserve_model.training.saving.run_files import RunFiles, claim_run_files, without_own_files
 from gptserve_model.training.saving.state import State, state_path
 from gptserve_model.training.settings import TrainSettings
@@ -26,21 +26,29 @@ from gptserve_model.training.stepping import Stepper
 
 log = logging.getLogger(__name__)
 
-EVALUATIONS, EVALUATIONS_IF_SHORT = 10, 4  # short is under half a minute
-SAVE_SECONDS, DRAW_SECONDS = 300, 60
-# Evaluations are sized to cost a few percent of the training between them.
-TOKENS_PER_VALIDATED, TOKENS_PER_SAMPLED = 12, 4000
-TRAINING_PER_PAUSE = 5
-LEAST_VALIDATED, SAMPLED = 4096, range(24, 200)
+# All of these were set by hand. A run has enough evaluations to draw a curve, and a short one has fewer.
+EVALUATION_COUNT = 10
+SHORT_RUN_EVALUATION_COUNT = 4
+SHORT_RUN_MINUTES = 0.5
+SAVE_SECONDS = 300  # This is the most work that a crash may lose.
+DRAW_SECONDS = 60  # The picture takes as long as many small steps, so it is seldom drawn.
+# An evaluation is sized to cost a few percent of the training since the last one.
+TRAINED_PER_VALIDATION_TOKEN = 12
+TRAINED_PER_SAMPLE_TOKEN = 4000
+MIN_VALIDATION_TOKENS = 4096  # With fewer, noise would choose the best model.
+MIN_SAMPLE_TOKENS, MAX_SAMPLE_TOKENS = 24, 200  # A sample is from a few words to a few lines long.
+SAMPLE_PROMPT_TOKENS = 16
+# With a budget in time, pauses take at most a sixth of it. Unchecked, they took two thirds for GPT-2.
+TRAINING_SECONDS_PER_PAUSE_SECOND = 5
 
 
 @dataclass(frozen=True)
 class Result:
-    """Where a run ended."""
+    """Where a run ended. The loss is the best model's over all held-out text, or None after an early stop."""
 
     step: int
     seconds: float
-    validation_loss: float | None  # of the best model, over all that was held out; None if stopped early
+    validation_loss: float | None
 
 
 def train(
@@ -52,36 +60,50 @@ def train(
     stop: threading.Event | None = None,
     on_start: Callable[[], None] = lambda: None,
     overwrite: bool = False,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Result | None:
     """Train until the budget is spent or `stop` is set. Only the leader gets reports and a result."""
-    with join_team(choose_device(settings.device)) as team, ExitStack() as claim:
+    with join_process_group(choose_device(settings.device)) as group, ExitStack() as claim:
         files = None
-        with team.together():
+        with group.failing_together():
             sources = find_sources(without_own_files(texts, out) if resume else texts)
-            if team.size > 1 and (pipe := next(filter(is_pipe, sources.files), None)):
+            pipe = next(filter(is_pipe, sources.files), None) if group.size > 1 else None
+            if pipe:
                 raise TextError(f"{pipe} is a pipe, which only one process can read; save the text to a file")
-            if team.leads:
+            if group.is_leader:
                 files = claim.enter_context(claim_run_files(out, sources, settings.init, resume, overwrite))
         start = starting.resume if resume and state_path(out).exists() else starting.begin
-        state, corpus = start(sources, out, settings, team)
-        run = Run(state, corpus, team, files)
-        with team.together():
+        state, corpus = start(sources, out, settings, group)
+        run = Run(state, corpus, group, files, clock)
+        with group.failing_together():
             run.prepare()
         on_start()
         return run.train(on_report, stop or threading.Event())
 
 
 class Run:
-    """Takes the steps. The leader, which alone has `files`, also evaluates and saves."""
+    """One training run. The leader, which alone has `files`, also evaluates and saves."""
 
-    def __init__(self, state: State, corpus: Corpus, team: Team, files: RunFiles | None) -> None:
-        self._state, self._corpus, self._team, self._files = state, corpus, team, files
-        self._position, self._recipe = state.position, state.position.recipe
-        short = self._recipe.minutes and self._recipe.minutes < 0.5
-        self._evaluations = EVALUATIONS_IF_SHORT if short else EVALUATIONS
-        self._affordable_at = 0.0  # in seconds: when the last pause will have been earned back
-        self._stepper = Stepper(state, corpus, team)
-        self._validation = corpus.validation.to(team.device)
+    def __init__(
+        self,
+        state: State,
+        corpus: Corpus,
+        group: ProcessGroup,
+        files: RunFiles | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self._state = state
+        self._corpus = corpus
+        self._group = group
+        self._files = files
+        self._clock = clock
+        self._status = state.status
+        self._recipe = state.status.recipe
+        is_short = self._recipe.minutes and self._recipe.minutes < SHORT_RUN_MINUTES
+        self._evaluations = SHORT_RUN_EVALUATION_COUNT if is_short else EVALUATION_COUNT
+        self._next_pause_seconds = 0.0  # By this time, enough training will have followed the last pause.
+        self._stepper = Stepper(state, corpus, group)
+        self._validation = corpus.validation.to(group.device)
 
     def prepare(self) -> None:
         """Take over the run's files and make the first save, so that a disk with no room shows at once."""
@@ -89,8 +111,8 @@ class Run:
         if not files:
             return
         files.take_over(state)
-        if state.ledger.kept and self._position.settings.init and not self._position.step:
-            state.ledger.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
+        if state.manifest.kept and self._status.settings.init and not self._status.step:
+            state.manifest.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
         # The checkpoint may be missing, or from an evaluation that left no mark on the state.
         files.save(state, state.best_model() if state.best else None)
         self._announce()
@@ -105,87 +127,91 @@ class Run:
             "Training %.2fM parameters on %s tokens for %s: %d x %d tokens a step, in %s on %s.",
             model.parameters / 1e6, f"{self._corpus.training_tokens:,}",
             " or ".join(filter(None, budget)), recipe.batch, recipe.context,
-            "bfloat16" if recipe.bfloat16 else "float32", self._team.device.type,
+            "bfloat16" if recipe.bfloat16 else "float32", self._group.device.type,
         )  # fmt: skip
 
     def train(self, on_report: Callable[[Report], None], stop: threading.Event) -> Result | None:
-        position, recipe, team, files = self._position, self._recipe, self._team, self._files
-        journal = Journal(files.out, position.step) if files else None
-        origin, saved_at, drawn_at = time.monotonic() - position.seconds, position.seconds, position.seconds
-        progress, stopping = recipe.progress(position.step, position.seconds), 0.0
+        status, recipe, group, files = self._status, self._recipe, self._group, self._files
+        metrics = MetricsLog(files.out, status.step) if files else None
+        origin = self._clock() - status.seconds
+        saved_at = drawn_at = status.seconds
+        progress = recipe.progress(status.step, status.seconds)
+        stopping = 0.0
 
         while progress < 1 and not stopping:
-            loss = self._stepper.step(position.step, progress)
-            seconds = time.monotonic() - origin if team.leads else 0.0
-            loss, position.seconds, stopping = team.total(loss, seconds, stop.is_set())
+            loss = self._stepper.step(status.step, progress)
+            # Only the leader's clock counts, so that all processes end at the same step.
+            seconds = self._clock() - origin if group.is_leader else 0.0
+            loss, status.seconds, stopping = group.all_reduce(loss, seconds, stop.is_set())
             if not math.isfinite(loss):
                 saved = (
                     f"; {files.out} holds the best model of this run" if files and self._state.best else ""
                 )
                 raise GptserveError(
-                    f"the loss stopped being finite at step {position.step + 1}{saved}. "
+                    f"the loss stopped being finite at step {status.step + 1}{saved}. "
                     "Try a lower --learning-rate"
                 )
-            position.step += 1
-            progress = recipe.progress(position.step, position.seconds)
-            if not (files and journal):
+            status.step += 1
+            progress = recipe.progress(status.step, status.seconds)
+            if not (files and metrics):
                 continue
 
-            report = Report(position.step, progress, position.seconds, self._tokens, loss)
-            due, best = self._evaluation_is_due(progress), None
+            report = Report(status.step, progress, status.seconds, self._tokens, loss)
+            due = self._evaluation_is_due(progress)
+            best = None
             if due or stopping:
                 report, best = self._evaluate(report, scheduled=due)
-            journal.add(report)
-            if due or stopping or position.seconds > saved_at + SAVE_SECONDS:
+            metrics.add(report)
+            if due or stopping or status.seconds > saved_at + SAVE_SECONDS:
                 files.save(self._state, best)
-                saved_at = position.seconds
-                pause = time.monotonic() - origin - position.seconds
-                self._affordable_at = position.seconds + (1 + TRAINING_PER_PAUSE) * pause
-            if due and position.seconds > drawn_at + DRAW_SECONDS:
-                journal.draw()
-                drawn_at = position.seconds
+                saved_at = status.seconds
+                pause = self._clock() - origin - status.seconds
+                self._next_pause_seconds = status.seconds + (1 + TRAINING_SECONDS_PER_PAUSE_SECOND) * pause
+            if due and status.seconds > drawn_at + DRAW_SECONDS:
+                metrics.draw()
+                drawn_at = status.seconds
             on_report(report)
 
-        if not (files and journal):
+        if not (files and metrics):
             return None
-        journal.draw()
+        metrics.draw()
         files.finish()
-        return Result(position.step, position.seconds, self._conclude(files) if progress == 1 else None)
+        return Result(status.step, status.seconds, self._conclude(files) if progress == 1 else None)
 
     @property
     def _tokens(self) -> int:
-        return self._position.step * self._recipe.batch * self._recipe.context
+        return self._status.step * self._recipe.batch * self._recipe.context
 
     def _evaluation_is_due(self, progress: float) -> bool:
-        position = self._position
-        due = int(progress * self._evaluations) > int(position.evaluated_at * self._evaluations)
+        status = self._status
+        due = int(progress * self._evaluations) > int(status.evaluated_at * self._evaluations)
         if not self._recipe.minutes or progress == 1:
             return due
         # Evaluating and saving a large model could use up most of a budget in time.
-        warmed = self._tokens >= TRAINING_PER_PAUSE * LEAST_VALIDATED
-        return due and warmed and position.seconds >= self._affordable_at
+        warmed = self._tokens >= TRAINING_SECONDS_PER_PAUSE_SECOND * MIN_VALIDATION_TOKENS
+        return due and warmed and status.seconds >= self._next_pause_seconds
 
     def _evaluate(self, report: Report, scheduled: bool) -> tuple[Report, Model | None]:
         """Also returns the model if it is the best so far. Only a scheduled evaluation marks the state."""
-        state, position, context = self._state, self._position, self._recipe.context
-        between = self._tokens / max(1, report.progress * self._evaluations)
-        windows = position.validation_windows or math.ceil(
-            max(LEAST_VALIDATED, between / TOKENS_PER_VALIDATED) / context
-        )
-        length = min(max(int(between / TOKENS_PER_SAMPLED), SAMPLED.start), SAMPLED.stop)
+        state, status, context = self._state, self._status, self._recipe.context
+        trained = self._tokens / max(1, report.progress * self._evaluations)
+        validation_tokens = max(MIN_VALIDATION_TOKENS, trained / TRAINED_PER_VALIDATION_TOKEN)
+        windows = status.validation_windows or math.ceil(validation_tokens / context)
+        length = min(max(int(trained / TRAINED_PER_SAMPLE_TOKEN), MIN_SAMPLE_TOKENS), MAX_SAMPLE_TOKENS)
         with self._stepper.precision():
             loss = spread_loss(state.model, self._validation, context, windows)
-            sample = sample_text(state.model, self._validation[: min(context, 16)], length)
+            sample = sample_text(state.model, self._validation[: min(context, SAMPLE_PROMPT_TOKENS)], length)
         best = None
-        if saved := loss < (math.inf if position.best_loss is None else position.best_loss):
+        saved = loss < (math.inf if status.best_loss is None else status.best_loss)
+        if saved:
             weights = {
                 name: weight.detach().to("cpu", copy=True) for name, weight in state.model.weights.items()
             }
             best = replace(state.model, weights=weights)
             if scheduled:
-                state.best, position.best_loss = weights, loss
+                state.best, status.best_loss = weights, loss
         if scheduled:
-            position.evaluated_at, position.validation_windows = report.progress, windows
+            status.evaluated_at, status.validation_windows = report.progress, windows
         finite_loss = loss if math.isfinite(loss) else None
         return replace(report, validation_loss=finite_loss, sample=sample, saved=saved), best
 
@@ -195,11 +221,11 @@ class Run:
             raise GptserveError(
                 "the validation loss was never finite, so nothing was saved; lower --learning-rate"
             )
-        weights = {name: weight.to(self._team.device) for name, weight in self._state.best.items()}
+        weights = {name: weight.to(self._group.device) for name, weight in self._state.best.items()}
         best = replace(self._state.model, weights=weights)
-        if self._state.ledger.kept:
+        if self._state.manifest.kept:
             if self._quick_loss(best) < self._loss_to_beat:
-                files.discard_kept()
+                files.discard_backups()
             else:
                 log.warning(
                     "The model is no better than it began. Try a lower --learning-rate, or more text."
@@ -209,9 +235,9 @@ class Run:
     @property
     def _loss_to_beat(self) -> float:
         """That of the model from --init, or else of an even guess."""
-        initial_loss = self._state.ledger.initial_loss
+        initial_loss = self._state.manifest.initial_loss
         return math.log(self._state.model.config.vocab_size) if initial_loss is None else initial_loss
 
     def _quick_loss(self, model: Model) -> float:
         context = self._recipe.context
-        return spread_loss(model, self._validation, context, math.ceil(LEAST_VALIDATED / context))
+        return spread_loss(model, self._validation, context, math.ceil(MIN_VALIDATION_TOKENS / context))

@@ -10,12 +10,16 @@ from gptserve_model.config import ModelConfig
 from gptserve_model.training.recipe import Recipe
 from gptserve_model.weights import Weights
 
-WEIGHT_DECAY = 0.1
-ADAM_SHARE = 0.13  # of Muon's rate
+WEIGHT_DECAY = 0.1  # This is the usual value for GPTs.
+# Set by hand, as a share of Muon's rate. benchmarks/training.py measures the defaults as a whole.
+ADAM_RATE_SHARE = 0.13
 
 
 class Optimizer:
-    """torch's own Muon takes one matrix at a time, and always in bfloat16, which many CPUs lack."""
+    """Updates the weights from their gradients, with Muon and AdamW or with AdamW alone.
+
+    torch's own Muon takes one matrix at a time, and always in bfloat16, which many CPUs lack.
+    """
 
     def __init__(self, config: ModelConfig, weights: Weights, recipe: Recipe, moments: Weights) -> None:
         """`moments` is all the state there is. It is filled in if it is empty, and updated in place."""
@@ -35,8 +39,9 @@ class Optimizer:
         """Apply and clear the gradients. `step` counts from 0, and `share` scales the peak rates."""
         rate = self._recipe.learning_rate * share
         if self._muon:
-            self._step_muon(rate, momentum=min(0.95, 0.8 + step / 10_000))  # early gradients go stale fast
-            self._step_adam(self._adam, step, rate * ADAM_SHARE, 0.0)
+            # Early gradients go stale fast, so the momentum starts low.
+            self._step_muon(rate, momentum=min(0.95, 0.8 + step / 10_000))
+            self._step_adam(self._adam, step, rate * ADAM_RATE_SHARE, 0.0)
         else:
             self._step_adam([n for n in self._adam if self._weights[n].ndim == 2], step, rate, WEIGHT_DECAY)
             self._step_adam([n for n in self._adam if self._weights[n].ndim != 2], step, rate, 0.0)
@@ -64,7 +69,7 @@ class Optimizer:
                 alike[part.shape].append((part, part_direction))
         for (outputs, inputs), pairs in alike.items():
             directions = torch.stack([direction for _, direction in pairs])
-            updates = _orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
+            updates = orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
             parts = [part for part, _ in pairs]
             torch._foreach_mul_(parts, 1 - rate * WEIGHT_DECAY)
             torch._foreach_add_(parts, list(updates), alpha=-rate * max(1.0, outputs / inputs) ** 0.5)
@@ -75,8 +80,8 @@ def _gradient(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring every singular value near 1, by Muon's five Newton-Schulz steps."""
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring every singular value near 1, by Muon's five Newton-Schulz steps with its usual coefficients."""
     tall = matrices.shape[1] > matrices.shape[2]
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):

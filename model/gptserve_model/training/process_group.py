@@ -1,4 +1,4 @@
-"""The processes that train together under torchrun. Started any other way, the team is one process."""
+"""The processes that train together under torchrun. Started any other way, the group is one process."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ from gptserve_model.errors import GptserveError
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """This process's place among those that train together."""
 
     rank: int
@@ -23,12 +23,12 @@ class Team:
     device: torch.device
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Only the leader writes files and reports."""
         return self.rank == 0
 
-    def total(self, *values: float) -> list[float]:
-        """Each value summed over the team. Everyone waits here, and then knows the same."""
+    def all_reduce(self, *values: float) -> list[float]:
+        """Each value summed over the group. Everyone waits here, and then knows the same."""
         if self.size == 1:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -36,37 +36,35 @@ class Team:
         return sums.tolist()
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """If the block is refused in one process, it ends them all, and none is left waiting."""
         try:
             yield
         except (GptserveError, OSError):
-            self.total(1.0)
+            self.all_reduce(1.0)
             raise
-        if self.total(0.0)[0]:
+        if self.all_reduce(0.0)[0]:
             raise GptserveError("another process of this run could not start, and says why")
 
 
 @contextmanager
-def join_team(device: str) -> Iterator[Team]:
-    size, neighbours = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    torch.set_num_threads(
-        min(torch.get_num_threads(), max(1, usable_cores(os.cpu_count() or 1) // neighbours))
-    )
-    where = (
-        torch.device(device, int(os.environ.get("LOCAL_RANK", 0)))
-        if device == "cuda"
-        else torch.device(device)
-    )
+def join_process_group(device: str) -> Iterator[ProcessGroup]:
+    """Take this process's device and its share of the cores, by torchrun's variables."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = max(1, usable_cores(os.cpu_count() or 1) // local_size)
+    torch.set_num_threads(min(torch.get_num_threads(), cores))
+    where = torch.device(device)
     if device == "cuda":
+        where = torch.device(device, int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(where)
     _keep_freed_memory()
     if size == 1:
-        yield Team(0, 1, where)
+        yield ProcessGroup(0, 1, where)
         return
     distributed.init_process_group("nccl" if device == "cuda" else "gloo")
     try:
-        yield Team(distributed.get_rank(), size, where)
+        yield ProcessGroup(distributed.get_rank(), size, where)
     finally:
         distributed.destroy_process_group()
 
@@ -74,6 +72,6 @@ def join_team(device: str) -> Iterator[Team]:
 def _keep_freed_memory() -> None:
     """glibc returns a step's activations to the system, and faulting them in again can double its time."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameters
+        trim_threshold, mmap_threshold = -1, -3  # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

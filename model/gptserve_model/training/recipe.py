@@ -1,7 +1,7 @@
 """Fills in what the user left out, from the machine and the corpus, and makes the first weights."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -25,13 +25,30 @@ ARCHITECTURES: dict[Arch, dict[str, Any]] = {
 }
 SHAPE_FIELDS = ("arch", "layers", "heads", "width", "tokenizer", "vocab_size")
 
-# Layers, width, context and tokens in a step. On a GPU, the first row that the corpus is large enough for.
-CPU_SHAPE = (4, 128, 128, 2048)
-GPU_SHAPES = {10**9: (12, 768, 1024, 1 << 18), 10**8: (8, 512, 512, 1 << 16), 0: (6, 384, 256, 1 << 14)}
-CPU_WORK, GPU_WORK = 10**13, 5 * 10**17  # parameters times tokens, in a run with no budget
-MAX_PASSES, MAX_FINE_TUNING_PASSES = 20, 3
-PASS_WORK = {"cpu": 10**11, "gpu": 10**12}  # parameters times tokens in one forward pass, for memory's sake
-WARMUP_STEPS = {"muon": 10, "adamw": 100}
+
+class Shape(NamedTuple):
+    """The default sizes of a model and of a step."""
+
+    layers: int
+    width: int
+    context: int
+    step_tokens: int
+
+
+# The constants from here on were set by hand. benchmarks/training.py measures the CPU's defaults as a whole.
+CPU_SHAPE = Shape(4, 128, 128, 2048)
+# A GPU gets the first shape whose key, in tokens, the corpus reaches. The largest is GPT-2's.
+GPU_SHAPES = {
+    10**9: Shape(12, 768, 1024, 1 << 18),
+    10**8: Shape(8, 512, 512, 1 << 16),
+    0: Shape(6, 384, 256, 1 << 14),
+}
+# Work is parameters times tokens. These bound a run that has no budget, to a few minutes on a CPU.
+CPU_RUN_WORK, GPU_RUN_WORK = 10**13, 5 * 10**17
+MAX_EPOCHS, MAX_FINE_TUNING_EPOCHS = 20, 3  # Beyond these, a model mostly learns the text by heart.
+MICRO_BATCH_WORK = {"cpu": 10**11, "gpu": 10**12}  # This bounds the memory of one forward pass.
+WARMUP_STEPS = {"muon": 10, "adamw": 100}  # AdamW needs longer, because its second moments start at zero.
+PEAK_LEARNING_RATES = {"muon": 0.03, "adamw": 1e-3}
 
 
 class Recipe(BaseModel):
@@ -62,19 +79,21 @@ class Recipe(BaseModel):
         ]
         return min(1.0, max(shares))
 
-    def rate(self, step: int, progress: float) -> float:
+    def rate_share(self, step: int, progress: float) -> float:
         """The share of the peak learning rate for the step after `step`."""
         decay = 1 - progress if self.schedule == "linear" else 0.55 + 0.45 * math.cos(math.pi * progress)
         return min(1.0, (step + 1) / self.warmup_steps) * decay
 
-    def dropout_after(self, passes: float) -> Dropout:
+    def dropout_after(self, epochs: float) -> Dropout:
         """Dropout only slows learning until the text has been seen several times."""
-        share = min(0.2, 0.05 * (passes // 4)) if self.dropout is None else self.dropout
+        share = min(0.2, 0.05 * (epochs // 4)) if self.dropout is None else self.dropout
         return Dropout(**dict.fromkeys(self.dropout_sites, share))
 
 
 def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
-    arch, (layers, width, context, _) = settings.arch or "llama", _shape(corpus, device.type)
+    """A model with random weights, of the sizes that were given or else the default ones."""
+    arch = settings.arch or "llama"
+    layers, width, context, _ = _shape(corpus, device.type)
     width = settings.width or width
     heads = settings.heads or next(
         h for h in range(max(4, width // 64), 0, -1) if width % (2 * h) == 0 or h == 1
@@ -101,9 +120,10 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
         raise GptserveError(f"{describe(error)}; see --width, --heads, --layers and --context") from None
     check_weights_fit(config, device)
 
-    generator, weights = torch.Generator().manual_seed(settings.seed), {}
+    generator = torch.Generator().manual_seed(settings.seed)
+    weights = {}
     for tensor, shape in weight_shapes(config).items():
-        if tensor.endswith((".bias", "_out.weight")):  # so every block starts as the identity
+        if tensor.endswith((".bias", "_out.weight")):  # Every block then starts as the identity.
             weights[tensor] = torch.zeros(shape)
         elif tensor.endswith("norm.weight"):
             weights[tensor] = torch.ones(shape)
@@ -113,27 +133,29 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
     return Model(name, config, weights, corpus.tokenizer, GenerationDefaults(eos_ids=eos_ids))
 
 
-def plan(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
+def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
     _, _, usual_context, step_tokens = _shape(corpus, device)
-    context, tuning, gpu = model.config.context, settings.init is not None, device == "cuda"
+    context = model.config.context
+    tuning = settings.init is not None
+    gpu = device == "cuda"
     if tuning:
         if (settings.context or 0) > context:
             raise GptserveError(f"--context {settings.context} is more than the model's own {context}")
         context = settings.context or max(2, min(context, 2 * usual_context, corpus.training_tokens // 4))
     corpus.check_size(context)
-    if settings.minutes and settings.minutes < 1:  # a short run gains more from more steps
+    if settings.minutes and settings.minutes < 1:  # A short run gains more from more steps.
         step_tokens //= 2
     batch = settings.batch or max(processes, min(step_tokens, corpus.training_tokens // 4) // context)
     if batch < processes:
         raise GptserveError(f"--batch {batch} cannot be shared among {processes} processes")
     tokens = min(
-        (GPU_WORK if gpu else CPU_WORK) // model.parameters,
-        (MAX_FINE_TUNING_PASSES if tuning else MAX_PASSES) * corpus.training_tokens,
+        (GPU_RUN_WORK if gpu else CPU_RUN_WORK) // model.parameters,
+        (MAX_FINE_TUNING_EPOCHS if tuning else MAX_EPOCHS) * corpus.training_tokens,
     )
     steps = settings.steps or (None if settings.minutes else max(50, tokens // (batch * context)))
-    pass_work = batch * context * model.parameters / processes
+    step_work = batch * context * model.parameters / processes
     optimizer = settings.optimizer or ("adamw" if tuning else "muon")
-    rate = {"muon": 0.03, "adamw": 1e-3}[optimizer] * (0.1 if tuning else 1)
+    rate = PEAK_LEARNING_RATES[optimizer] * (0.1 if tuning else 1)
     own_dropout = {"sinusoidal": ("embedding", "attention", "residual"), "learned": ("residual",)}.get(
         settings.arch or ""
     )
@@ -142,7 +164,7 @@ def plan(settings: TrainSettings, model: Model, corpus: Corpus, device: str, pro
         minutes=settings.minutes,
         context=context,
         batch=batch,
-        accumulate=settings.accumulate or math.ceil(pass_work / PASS_WORK["gpu" if gpu else "cpu"]),
+        accumulate=settings.accumulate or math.ceil(step_work / MICRO_BATCH_WORK["gpu" if gpu else "cpu"]),
         optimizer=optimizer,
         learning_rate=settings.learning_rate or rate,
         warmup_steps=max(1, min(WARMUP_STEPS[optimizer], (steps or 100) // 10)),
@@ -165,7 +187,7 @@ def has_bfloat16(device: str) -> bool:
     )
 
 
-def _shape(corpus: Corpus, device: str) -> tuple[int, int, int, int]:
+def _shape(corpus: Corpus, device: str) -> Shape:
     if device != "cuda":
         return CPU_SHAPE
     return next(shape for least, shape in GPU_SHAPES.items() if corpus.training_tokens >= least)

@@ -10,13 +10,13 @@ from gptserve_model.devices import DeviceName
 
 Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 
-# Each is far beyond any real run. They keep a slip of the hand from overflowing the arithmetic of a plan.
+# Each is far beyond any real run. They keep a slip of the hand from overflowing a recipe's arithmetic.
 MAX_BATCH, MAX_STEPS, MAX_MINUTES = 1 << 24, 10**18, 10**12
 MAX_LEARNING_RATE = 1e30  # An update's factor must fit in a float32.
 
 
 class TrainSettings(BaseModel):
-    """None is chosen to suit the machine and the corpus; see `recipe`."""
+    """The options of a run. For each that is None, `recipe` chooses a value to suit the machine and text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

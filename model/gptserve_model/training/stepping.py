@@ -1,4 +1,4 @@
-"""One step of training: forward and backward passes, shared among the team, and the update."""
+"""One step of training: forward and backward passes, shared among the group, and the update."""
 
 import importlib.util
 from collections.abc import Callable
@@ -15,61 +15,66 @@ from gptserve_model.torch_ops import Dropout
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.evaluation import window_loss
 from gptserve_model.training.optimizer import Optimizer
-from gptserve_model.training.process_group import Team
+from gptserve_model.training.process_group import ProcessGroup
 from gptserve_model.training.saving.state import State
 from gptserve_model.weights import Weights, weight_shapes, with_derived
 
 
-class Loss(nn.Module):
+class LossModule(nn.Module):
     """The weights as a module, which is what DDP and torch.compile need."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         super().__init__()
         self.trained = nn.ParameterList(weights.values())
-        self._config, self._weights = config, with_derived(config, weights)
+        self._config = config
+        self._weights = with_derived(config, weights)
 
     def forward(self, windows: Tensor, dropout: Dropout) -> Tensor:
         return window_loss(self._config, self._weights, windows, dropout)
 
 
 class Stepper:
-    """Moves the state's tensors to the device, and from then on updates them in place."""
+    """Takes a run's steps. It moves the state's tensors to the device, and then updates them in place."""
 
-    def __init__(self, state: State, corpus: Corpus, team: Team) -> None:
-        self._recipe, self._corpus, self._team = state.position.recipe, corpus, team
+    def __init__(self, state: State, corpus: Corpus, group: ProcessGroup) -> None:
+        self._recipe = state.status.recipe
+        self._corpus = corpus
+        self._group = group
         config, weights = state.model.config, state.model.weights
-        for name in weight_shapes(config):  # one order, whatever the file's, so that sums are the same
+        # The weights go into one order, whatever the file's, so that sums over them are the same.
+        for name in weight_shapes(config):
             moved = weights.pop(name).to(
-                team.device, torch.float32, memory_format=torch.contiguous_format, copy=True
+                group.device, torch.float32, memory_format=torch.contiguous_format, copy=True
             )
             weights[name] = nn.Parameter(moved)
-        state.moments.update({name: moment.to(team.device) for name, moment in state.moments.items()})
+        state.moments.update({name: moment.to(group.device) for name, moment in state.moments.items()})
         self._parameters = list(weights.values())
         self._optimizer = Optimizer(config, weights, self._recipe, state.moments)
-        module = Loss(config, weights)
-        if team.device.type == "cuda" and importlib.util.find_spec("triton"):
+        module = LossModule(config, weights)
+        if group.device.type == "cuda" and importlib.util.find_spec("triton"):
             module.compile()
-        self._shared = DistributedDataParallel(module) if team.size > 1 else None
-        self._loss: Callable[[Tensor, Dropout], Tensor] = module if self._shared is None else self._shared
+        self._ddp = DistributedDataParallel(module) if group.size > 1 else None
+        self._loss: Callable[[Tensor, Dropout], Tensor] = module if self._ddp is None else self._ddp
 
     def precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._team.device.type, torch.bfloat16, enabled=self._recipe.bfloat16)
+        return torch.autocast(self._group.device.type, torch.bfloat16, enabled=self._recipe.bfloat16)
 
     def step(self, step: int, progress: float) -> float:
         """Returns this process's part of the loss; or NaN, moving nothing, if the gradient is not finite."""
-        recipe, team = self._recipe, self._team
-        torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, team.rank]).generate_state(1)[0]))
+        recipe, group = self._recipe, self._group
+        torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, group.rank]).generate_state(1)[0]))
         dropout = recipe.dropout_after(step * recipe.batch * recipe.context / self._corpus.training_tokens)
-        first, end = (recipe.batch * rank // team.size for rank in (team.rank, team.rank + 1))
+        first, end = (recipe.batch * rank // group.size for rank in (group.rank, group.rank + 1))
         windows = self._corpus.windows(step * recipe.batch + first, end - first, recipe.context, recipe.seed)
-        parts, total = windows.to(team.device).chunk(recipe.accumulate), torch.zeros((), device=team.device)
+        parts = windows.to(group.device).chunk(recipe.accumulate)
+        total = torch.zeros((), device=group.device)
         for part in parts:
-            with self._shared.no_sync() if self._shared and part is not parts[-1] else nullcontext():
+            with self._ddp.no_sync() if self._ddp and part is not parts[-1] else nullcontext():
                 with self.precision():
                     loss = self._loss(part, dropout) * (len(part) / recipe.batch)
-                (loss * team.size).backward()  # DDP takes the mean over the team
+                (loss * group.size).backward()  # DDP takes the mean over the group.
             total += loss.detach()
         if not nn.utils.clip_grad_norm_(self._parameters, recipe.clip).isfinite():
             return float("nan")
-        self._optimizer.step(step, recipe.rate(step, progress))
+        self._optimizer.step(step, recipe.rate_share(step, progress))
         return total.item()

@@ -49,24 +49,10 @@ def run_source(
         longest_context=None if roles.positions is None else len(roles.positions),
         sample=sample,
     )
-    search_path = [
-        str(Path(gptserve_model.__file__).parents[1]),
-        *filter(None, [os.environ.get("PYTHONPATH")]),
-    ]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(search_path)}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        folder = Path(name)  # also the working folder, so that a stray write lands here
+        folder = Path(name)
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
-        try:
-            process = subprocess.run(
-                [sys.executable, "-B", "-m", f"{__package__}.worker"], cwd=folder, env=environment,
-                stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS,
-            )  # fmt: skip
-        except subprocess.TimeoutExpired:
-            raise ModelError(f"the class in {source.name} did not finish in {TIMEOUT_SECONDS} s") from None
-        if not (folder / OUTCOME_FILE).exists():
-            last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ModelError(f"running {source.name} ended with status {process.returncode}: {last_line}")
+        run_worker(folder, source.name)
         outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_bytes())
         if outcome.error:
             raise ModelError(outcome.error)
@@ -74,6 +60,24 @@ def run_source(
             log.info("%s", note)
         files = [folder / REFERENCE_FILE.format(index) for index in range(outcome.references)]
         return [_read_reference(file) for file in files], outcome
+
+
+def run_worker(folder: Path, source_name: str) -> None:
+    """Have a new process do the job in `folder`. That is its working folder, so a stray write lands there."""
+    search_path = [str(Path(gptserve_model.__file__).parents[1])]
+    if inherited := os.environ.get("PYTHONPATH"):
+        search_path.append(inherited)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(search_path)}
+    try:
+        process = subprocess.run(
+            [sys.executable, "-B", "-m", f"{__package__}.worker"], cwd=folder, env=environment,
+            stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"the class in {source_name} did not finish in {TIMEOUT_SECONDS} s") from None
+    if not (folder / OUTCOME_FILE).exists():
+        last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ModelError(f"running {source_name} ended with status {process.returncode}: {last_line}")
 
 
 def _read_reference(path: Path) -> Reference:

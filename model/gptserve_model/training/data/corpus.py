@@ -14,7 +14,8 @@ from gptserve_model.training.data.texts import open_texts
 from gptserve_model.training.data.token_cache import cached_tokens
 from gptserve_model.training.settings import TrainSettings
 
-MAX_VALIDATION = 1 << 20  # tokens
+# Set by hand: a million tokens give a steady loss, and more would only slow the last evaluation.
+MAX_VALIDATION_TOKENS = 1 << 20
 
 
 class Corpus:
@@ -26,10 +27,13 @@ class Corpus:
             tokens = cached_tokens(texts, settings, base)
         if tokens is None:
             raise TextError(f"{sources.name}: there is no text")
-        self.name, self.tokenizer, ids = sources.name, tokens.tokenizer, tokens.ids
-        self.digest = tokens.digest  # of the tokens, so the files may be moved or re-saved
-        split = max(int(len(ids) * (1 - settings.validation)), len(ids) - MAX_VALIDATION)
-        self._training, self.validation = ids[:split], torch.from_numpy(ids[split:].astype(np.int64))
+        self.name = sources.name
+        self.tokenizer = tokens.tokenizer
+        self.digest = tokens.digest  # It is of the tokens, so the files may be moved or saved again.
+        ids = tokens.ids
+        split = max(int(len(ids) * (1 - settings.validation)), len(ids) - MAX_VALIDATION_TOKENS)
+        self.training = ids[:split]
+        self.validation = torch.from_numpy(ids[split:].astype(np.int64))
         self.training_tokens = split
 
     def check_size(self, context: int) -> None:
@@ -43,17 +47,19 @@ class Corpus:
     def windows(self, first: int, count: int, context: int, seed: int) -> Tensor:
         """[count, context + 1] tokens: the windows from `first` on, in an endless shuffled series.
 
-        Each pass covers the text once. There is no state, so resuming needs none.
+        Each epoch covers the text once. There is no state, so resuming needs none.
         """
-        in_a_pass = max(1, self.training_tokens // context - 1)
+        epoch_windows = max(1, self.training_tokens // context - 1)
         starts = [
-            _shuffled(self.training_tokens, context, seed, index // in_a_pass)[index % in_a_pass]
+            _shuffled(self.training_tokens, context, seed, index // epoch_windows)[index % epoch_windows]
             for index in range(first, first + count)
         ]
-        return torch.from_numpy(self._training[np.add.outer(starts, np.arange(context + 1))].astype(np.int64))
+        return torch.from_numpy(self.training[np.add.outer(starts, np.arange(context + 1))].astype(np.int64))
 
 
 @lru_cache(maxsize=2)
 def _shuffled(tokens: int, context: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    rng, count = np.random.default_rng([seed, epoch]), max(1, tokens // context - 1)
+    """Where each window of an epoch starts. A random offset moves their edges from one epoch to the next."""
+    rng = np.random.default_rng([seed, epoch])
+    count = max(1, tokens // context - 1)
     return rng.permutation(count) * context + rng.integers(tokens - count * context)

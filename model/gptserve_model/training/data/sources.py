@@ -19,9 +19,9 @@ LOG_SUFFIX = ".log.jsonl"  # Our own logs end in this.
 class Sources:
     """The text of a run."""
 
-    name: str  # for messages
+    name: str  # Messages call the text this.
     files: list[Path] = field(default_factory=list)
-    logs: list[Path] = field(default_factory=list)  # left out of a folder only because of their names
+    logs: list[Path] = field(default_factory=list)  # Only their names kept these out of `files`.
 
 
 def find_sources(given: Iterable[Path]) -> Sources:
@@ -52,7 +52,8 @@ def _kind(path: Path) -> str:
 
 def _files_under(root: Path) -> Iterator[Path]:
     """Follows links, and enters each folder once: under its own name if it has one below `root`."""
-    waiting, entered = deque([root]), set(root.resolve().parents)
+    waiting = deque([root])
+    entered = set(root.resolve().parents)
     while waiting:
         folder = waiting.popleft()
         if folder.resolve() in entered:

@@ -17,8 +17,11 @@ from gptserve_model.training.data.sources import JSON_LINES
 
 log = logging.getLogger(__name__)
 
-PIECE = 1 << 16  # characters
-ADVICE = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252"
+PIECE_CHARACTERS = (
+    1 << 16
+)  # Set by hand: large enough to hide Python's cost for each piece, and small in memory.
+BREAK_SEARCH_CHARACTERS = 1000  # Set by hand, to be longer than any word.
+ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252"
 LAST_BREAK = re.compile(r".*\S(?=\s)", re.DOTALL)
 JSON_KINDS = {
     list: "a list",
@@ -35,14 +38,14 @@ JSON_KINDS = {
 class TextFile:
     """One source of text, which can be read any number of times."""
 
-    name: Path  # as the user gave it
-    path: Path  # the same, or the copy of a pipe
-    encoding: str | None  # None is UTF-8
+    name: Path  # This is what the user called it.
+    path: Path  # It differs from `name` only for the copy of a pipe.
+    encoding: str | None  # None means UTF-8.
     json_lines: bool
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        with self.path.open("rb") as file, as_text(file, self.name, self.encoding, ADVICE) as text:
+        with self.path.open("rb") as file, as_text(file, self.name, self.encoding, ENCODING_ADVICE) as text:
             yield text
 
 
@@ -56,17 +59,16 @@ class Texts:
     def pieces(self, separator: str) -> Iterator[str]:
         """All documents with `separator` between them, cut only before white space where there is any."""
         held: list[str] = []
-        size, started = 0, False
+        size = 0
+        started = False
         for begins, text in (part for file in self.files for part in self._parts(file)):
             held.append(separator + text if begins and started else text)
-            size, started = size + len(text), True
-            if size >= PIECE:
+            size += len(text)
+            started = True
+            if size >= PIECE_CHARACTERS:
                 joined = "".join(held)
-                cut = (
-                    found.end()
-                    if (found := LAST_BREAK.match(joined, max(0, len(joined) - 1000)))
-                    else len(joined)
-                )
+                last_break = LAST_BREAK.match(joined, max(0, len(joined) - BREAK_SEARCH_CHARACTERS))
+                cut = last_break.end() if last_break else len(joined)
                 yield joined[:cut]
                 held, size = [joined[cut:]], 0
         if last := "".join(held):
@@ -78,13 +80,18 @@ class Texts:
         with source.open() as file:
             if source.json_lines:
                 # Files that were joined end to end have a BOM at the start of each part.
-                lines = enumerate((refuse_binary(line, name, ADVICE).lstrip("\ufeff") for line in file), 1)
+                lines = enumerate(
+                    (refuse_binary(line, name, ENCODING_ADVICE).lstrip("\ufeff") for line in file), 1
+                )
                 documents = (self._document(line, f"{name}, line {n}") for n, line in lines if line.strip())
                 for text in documents:
-                    yield from ((at == 0, text[at : at + PIECE]) for at in range(0, len(text), PIECE))
+                    yield from (
+                        (at == 0, text[at : at + PIECE_CHARACTERS])
+                        for at in range(0, len(text), PIECE_CHARACTERS)
+                    )
             else:
-                for index, text in enumerate(iter(lambda: file.read(PIECE), "")):
-                    yield index == 0, refuse_binary(text, name, ADVICE)
+                for index, text in enumerate(iter(lambda: file.read(PIECE_CHARACTERS), "")):
+                    yield index == 0, refuse_binary(text, name, ENCODING_ADVICE)
 
     def _document(self, line: str, where: str) -> str:
         try:
@@ -151,7 +158,9 @@ def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
     if not named_json and (file.path == file.name or file.name.suffix):
         return False
     with file.open() as text:
-        if text.read(PIECE).lstrip().startswith("["):  # An array may be one huge line, which is not read.
+        if (
+            text.read(PIECE_CHARACTERS).lstrip().startswith("[")
+        ):  # An array may be one huge line, which is not read.
             return False
         text.seek(0)
         lines = (line for line in text if line.strip())
@@ -167,8 +176,8 @@ def _is_utf8(file: TextFile, encoding: str) -> bool:
     """Whether `encoding` would garble the file. Most encodings take any bytes, so they would not say."""
     wide_characters = stray_bytes = 0
     with file.path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while piece := text.read(PIECE):
-            if "\0" in piece:  # UTF-16 or UTF-32
+        while piece := text.read(PIECE_CHARACTERS):
+            if "\0" in piece:  # Only UTF-16 and UTF-32 put NUL bytes in text.
                 return False
             valid = piece.encode(errors="ignore").decode()
             stray_bytes += len(piece) - len(valid)

@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 ENTRY_PREFIX = "v2-"  # Change it whenever the same files would give other tokens.
 SCRATCH_PREFIX = "partial-"
-CACHED_CORPORA = 8
-ABANDONED_SECONDS = 24 * 3600  # Longer than tokenizing takes, so the writer must have been killed.
-DEFAULT_VOCAB_SIZE = 4096
+CACHED_CORPORA = 8  # Set by hand: enough to compare a few texts and tokenizers without filling the disk.
+ABANDONED_SECONDS = 24 * 3600  # This is longer than tokenizing takes, so the writer must have been killed.
+DEFAULT_VOCAB_SIZE = 4096  # Set by hand, so that the embedding does not outweigh a small model's layers.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tokens:
 
     tokenizer: Tokenizer
     ids: NDArray[Any]
-    digest: str  # of the ids
+    digest: str  # This is the SHA-256 of the ids.
 
 
 def cached_tokens(texts: Texts, settings: TrainSettings, base: ModelInfo | None) -> Tokens | None:
@@ -62,7 +62,8 @@ class _Job:
 
     def __init__(self, texts: Texts, settings: TrainSettings, base: ModelInfo | None) -> None:
         self._texts, self._base = texts, base
-        self._kind, self._vocab_size = settings.tokenizer or "char", settings.vocab_size or DEFAULT_VOCAB_SIZE
+        self._kind = settings.tokenizer or "char"
+        self._vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
         self._digests = [file_digest(file.path) for file in texts.files]
 
     def entry_name(self) -> str:
@@ -113,13 +114,16 @@ def _create_private(path: Path) -> IO[bytes]:
 
 def _write(entry: Path, tokenizer: Tokenizer, ids: tokenizing.Ids) -> None:
     """Nothing is synced, because the digests show what a power cut has damaged."""
-    kind, digest = _id_type(tokenizer), hashlib.sha256()
+    kind = _id_type(tokenizer)
+    digest = hashlib.sha256()
+    definition = tokenizer.definition.encode()
     with _create_private(entry / "tokens") as file:
         for part in ids:
-            file.write(data := part.astype(kind).tobytes())
+            data = part.astype(kind).tobytes()
+            file.write(data)
             digest.update(data)
     with _create_private(entry / "tokenizer.json") as file:
-        file.write(definition := tokenizer.definition.encode())
+        file.write(definition)
     with _create_private(entry / "digests") as file:
         file.write(f"{digest.hexdigest()} {hashlib.sha256(definition).hexdigest()}".encode())
 

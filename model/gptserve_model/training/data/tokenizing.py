@@ -15,9 +15,10 @@ from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from gptserve_model.training.data.texts import Texts
 
 Ids = Iterator[NDArray[Any]]
-BPE_SAMPLE_BYTES = 16 << 20  # bounds the trainer's memory
-PIECES_AT_ONCE = 16
-EOS_POINT = sys.maxunicode + 1  # stands for the end of a text among code points
+# Set by hand, to bound the trainer's memory. docs/performance.md gives what a new BPE then takes.
+BPE_SAMPLE_CHARACTERS = 16 << 20
+BATCH_PIECES = 16  # Set by hand, so that the tokenizer has a piece for each of its threads.
+EOS_POINT = sys.maxunicode + 1  # This stands for the end of a text among code points.
 
 
 def by_character(texts: Texts) -> tuple[Tokenizer, Ids]:
@@ -42,9 +43,10 @@ def _code_points(text: str) -> NDArray[np.uint32]:
 def by_bpe(texts: Texts, vocab_size: int) -> tuple[Tokenizer, Ids]:
     """A byte-level BPE, trained on pieces from all through the corpus."""
     inner = tokenizers.Tokenizer(models.BPE())
-    inner.normalizer, inner.decoder = normalizers.NFC(), decoders.ByteLevel()
+    inner.normalizer = normalizers.NFC()
+    inner.decoder = decoders.ByteLevel()
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    stride = 1 + sum(map(len, texts.pieces(END_OF_TEXT))) // BPE_SAMPLE_BYTES
+    stride = 1 + sum(map(len, texts.pieces(END_OF_TEXT))) // BPE_SAMPLE_CHARACTERS
     sample = itertools.islice(texts.pieces(END_OF_TEXT), 0, None, stride)
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -62,5 +64,5 @@ def by_bpe(texts: Texts, vocab_size: int) -> tuple[Tokenizer, Ids]:
 
 def by_tokenizer(texts: Texts, tokenizer: Tokenizer, separator: str) -> Ids:
     pieces = texts.pieces(separator)
-    while batch := list(itertools.islice(pieces, PIECES_AT_ONCE)):
+    while batch := list(itertools.islice(pieces, BATCH_PIECES)):
         yield from map(np.array, tokenizer.encode_parts(batch))

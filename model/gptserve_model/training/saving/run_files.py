@@ -15,9 +15,9 @@ from gptserve_model.model import Model
 from gptserve_model.storage.files import ReplaceRefusedError, file_digest
 from gptserve_model.storage.outputs import claim_checkpoint, refuse_existing, same_file
 from gptserve_model.training.data.sources import Sources
-from gptserve_model.training.saving.journal import is_log, is_picture, log_path, picture_path
-from gptserve_model.training.saving.kept import copies_of, keep_copies, still_intact
-from gptserve_model.training.saving.state import Ledger, State, read_ledger, state_path
+from gptserve_model.training.saving.backups import backups_of, make_backups, still_intact
+from gptserve_model.training.saving.metrics_log import is_log, is_picture, log_path, picture_path
+from gptserve_model.training.saving.state import Manifest, State, read_manifest, state_path
 
 log = logging.getLogger(__name__)
 
@@ -27,48 +27,51 @@ class RunFiles:
 
     def __init__(self, out: Path, inputs: list[Path], resuming: bool, overwrite: bool) -> None:
         """Refuses, before any work is done, to start a new run over files that are there."""
-        self.out, self._inputs, self._resuming, self._overwrite = out, inputs, resuming, overwrite
-        self._ledger = Ledger()
+        self.out = out
+        self._inputs = inputs
+        self._resuming = resuming
+        self._overwrite = overwrite
+        self._manifest = Manifest()
         self._unsaved_state: State | None = None
         self._unsaved_model: Model | None = None
         if resuming or overwrite:
             return
-        if read_ledger(state_path(out)):
+        if read_manifest(state_path(out)):
             raise GptserveError(f"{out} has a run already; give --resume to go on with it, or --overwrite")
-        for path in (out, *_strangers(out)):
+        for path in (out, *_foreign_files(out)):
             refuse_existing(path)
 
     def take_over(self, state: State) -> None:
         """Keep a copy of all that the run is about to replace. Nothing is written before this."""
         out = self.out
-        earlier = read_ledger(state_path(out)) or Ledger()
-        ledger = state.ledger
-        ledger.kept = still_intact(out.parent, earlier.kept)
-        if ledger.kept and state.position.settings.init:
+        earlier = read_manifest(state_path(out)) or Manifest()
+        manifest = state.manifest
+        manifest.kept = still_intact(out.parent, earlier.kept)
+        if manifest.kept and state.status.settings.init:
             # The model from --init may be what a diverged run left, and improving on that proves nothing.
-            ledger.initial_loss = earlier.initial_loss
+            manifest.initial_loss = earlier.initial_loss
         digest = file_digest(out) if out.exists() else None
         own_model = self._resuming and digest and (digest == earlier.written or _holds_weights_of(out, state))
-        ledger.written = digest if own_model else None
+        manifest.written = digest if own_model else None
 
-        replaced = [out] if digest and not own_model and digest not in ledger.kept.values() else []
+        replaced = [out] if digest and not own_model and digest not in manifest.kept.values() else []
         if replaced and not self._overwrite:
             raise GptserveError(
                 f"{out} is not the model that the run in {state_path(out)} saved; move it away, "
                 "or add --overwrite"
             )
-        strangers = [path for path in _strangers(out) if path.exists()]
+        foreign_files = [path for path in _foreign_files(out) if path.exists()]
         if self._overwrite and not self._resuming:
-            replaced += [path for path in _side_files(out) if path.exists() and path not in strangers]
+            replaced += [path for path in _side_files(out) if path.exists() and path not in foreign_files]
         # A run may start from a copy that an earlier one kept. That is then an input, and stays for good.
-        for name in list(ledger.kept):
+        for name in list(manifest.kept):
             if any(path.resolve() == out.with_name(name).resolve() for path in self._inputs):
-                del ledger.kept[name]
-        ledger.kept |= {copy.name: file_digest(copy) for copy in keep_copies(replaced)}
-        for path, copy in zip(strangers, keep_copies(strangers), strict=True):
+                del manifest.kept[name]
+        manifest.kept |= {copy.name: file_digest(copy) for copy in make_backups(replaced)}
+        for path, copy in zip(foreign_files, make_backups(foreign_files), strict=True):
             log.warning("%s is damaged or is not from a run, so it is kept as %s.", path, copy)
-        self._ledger = ledger
-        self.say_what_is_kept()
+        self._manifest = manifest
+        self.report_backups()
 
     def save(self, state: State, best: Model | None = None) -> None:
         """Save the state, and then `best` if there is a new one.
@@ -76,7 +79,8 @@ class RunFiles:
         In this order, the state always knows the model at `out`: by its digest, or by holding its weights.
         A file that another program has open is left to the next save.
         """
-        self._unsaved_state, self._unsaved_model = state, best or self._unsaved_model
+        self._unsaved_state = state
+        self._unsaved_model = best or self._unsaved_model
         try:
             self._write_unsaved()
         except ReplaceRefusedError as error:
@@ -95,17 +99,18 @@ class RunFiles:
             self._unsaved_state = None
         if self._unsaved_model:
             save_checkpoint(self._unsaved_model, self.out)
-            self._unsaved_model, self._ledger.written = None, file_digest(self.out)
+            self._manifest.written = file_digest(self.out)
+            self._unsaved_model = None
 
-    def discard_kept(self) -> None:
-        for name in still_intact(self.out.parent, self._ledger.kept):
+    def discard_backups(self) -> None:
+        for name in still_intact(self.out.parent, self._manifest.kept):
             with suppress(OSError):  # On Windows it may be open.
                 self.out.with_name(name).unlink()
-                del self._ledger.kept[name]
+                del self._manifest.kept[name]
 
-    def say_what_is_kept(self) -> None:
-        kept = self._ledger.kept
-        for copy in copies_of(self.out, kept) or copies_of(state_path(self.out), kept):
+    def report_backups(self) -> None:
+        kept = self._manifest.kept
+        for copy in backups_of(self.out, kept) or backups_of(state_path(self.out), kept):
             log.warning("What was there before is kept as %s until a run ends well.", copy)
 
 
@@ -122,23 +127,23 @@ def claim_run_files(
         try:
             yield files
         finally:
-            files.say_what_is_kept()
+            files.report_backups()
 
 
 def without_own_files(sources: Sequence[Path], out: Path) -> list[Path]:
     """When a command is given again to resume, a pattern such as texts/* also names what the run wrote."""
     own = [path for path, is_ours in _side_files(out).items() if path.is_file() and is_ours(path)]
     own += [out] if out.is_file() and is_checkpoint(out) else []
-    own += [out.parent / name for name in (read_ledger(state_path(out)) or Ledger()).kept]
+    own += [out.parent / name for name in (read_manifest(state_path(out)) or Manifest()).kept]
     return [source for source in sources if not any(same_file(source, path) for path in own)] or [*sources]
 
 
 def _side_files(out: Path) -> dict[Path, Callable[[Path], object]]:
-    """Each with the test of whether a run wrote it."""
-    return {state_path(out): read_ledger, log_path(out): is_log, picture_path(out): is_picture}
+    """The files that go beside a checkpoint, each with the test of whether a run wrote it."""
+    return {state_path(out): read_manifest, log_path(out): is_log, picture_path(out): is_picture}
 
 
-def _strangers(out: Path) -> list[Path]:
+def _foreign_files(out: Path) -> list[Path]:
     """What has the name of a side file, and is not one."""
     return [
         path

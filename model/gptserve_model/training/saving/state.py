@@ -16,46 +16,46 @@ from gptserve_model.weights import Weights
 STATE_VERSION = 1
 
 
-class Position(BaseModel):
+class RunStatus(BaseModel):
     """What a run was asked to do, and how far it has got."""
 
     model_config = ConfigDict(extra="forbid")
 
-    settings: TrainSettings  # as the user gave them
+    settings: TrainSettings  # These are as the user gave them, with no defaults filled in.
     recipe: Recipe
     corpus_digest: str
     step: int = 0
     seconds: float = 0.0
-    evaluated_at: float = 0.0  # the progress at the last evaluation
-    validation_windows: int | None = None  # fixed at the first evaluation, so that losses compare
+    evaluated_at: float = 0.0  # This was the progress at the last evaluation.
+    validation_windows: int | None = None  # The first evaluation fixes this, so that losses compare.
     best_loss: float | None = None
 
 
-class Ledger(BaseModel):
+class Manifest(BaseModel):
     """What a run knows of the files beside its state. States of format 1 may lack it."""
 
-    written: str | None = None  # the digest of the checkpoint, if this run wrote it
-    kept: dict[str, str] = {}  # the name and digest of each copy that is kept until a run ends well
-    initial_loss: float | None = None  # of the model from --init, which the run must beat to end well
+    written: str | None = None  # This is the checkpoint's digest, if this run wrote it.
+    kept: dict[str, str] = {}  # These backups, by name and digest, stay until a run ends well.
+    initial_loss: float | None = None  # The run ends well if it beats this loss of the model from --init.
 
 
 @dataclass
 class State:
-    """The contents of a .resume file."""
+    """The contents of a .resume file: the current model, the optimiser's moments and the best weights."""
 
-    model: Model  # with the current weights
-    position: Position
-    moments: Weights  # the optimiser's
-    best: Weights  # empty until the first evaluation
-    ledger: Ledger = field(default_factory=Ledger)
+    model: Model
+    status: RunStatus
+    moments: Weights
+    best: Weights  # It is empty until the first evaluation.
+    manifest: Manifest = field(default_factory=Manifest)
 
     def save(self, path: Path) -> None:
         groups = {"weights": self.model.weights, "moments": self.moments, "best": self.best}
         tensors = {
             f"{group}/{name}": tensor for group, found in groups.items() for name, tensor in found.items()
         }
-        ours = {"gptserve_training_format": str(STATE_VERSION), "position": self.position.model_dump_json()}
-        ours["ledger"] = self.ledger.model_dump_json()
+        ours = {"gptserve_training_format": str(STATE_VERSION), "position": self.status.model_dump_json()}
+        ours["ledger"] = self.manifest.model_dump_json()
         write_safetensors(path, tensors, model_metadata(self.model) | ours)
 
     @classmethod
@@ -64,34 +64,34 @@ class State:
         if (version := metadata.get("gptserve_training_format")) != str(STATE_VERSION):
             raise ModelError(f"{path} has format {version!r}, and this gptserve resumes {STATE_VERSION}")
         try:
-            position = Position.model_validate_json(metadata.get("position", ""))
+            status = RunStatus.model_validate_json(metadata.get("position", ""))
         except ValidationError as error:
             raise ModelError(f"{path} is not valid: {describe(error)}") from None
         weights, moments, best = (
             {name.removeprefix(prefix): t.clone() for name, t in tensors.items() if name.startswith(prefix)}
             for prefix in ("weights/", "moments/", "best/")
         )
-        return cls(model_from(path.stem, weights, metadata), position, moments, best, _ledger_in(metadata))
+        return cls(model_from(path.stem, weights, metadata), status, moments, best, _manifest_in(metadata))
 
     def best_model(self) -> Model:
         return replace(self.model, weights=self.best)
 
 
-def read_ledger(path: Path) -> Ledger | None:
+def read_manifest(path: Path) -> Manifest | None:
     """None if there is no training state at `path`."""
     try:
         with safe_open(path, framework="pt", backend="pread") as file:
             metadata = file.metadata() or {}
     except (SafetensorError, OSError):
         return None
-    return _ledger_in(metadata) if "gptserve_training_format" in metadata else None
+    return _manifest_in(metadata) if "gptserve_training_format" in metadata else None
 
 
-def _ledger_in(metadata: dict[str, str]) -> Ledger:
+def _manifest_in(metadata: dict[str, str]) -> Manifest:
     try:
-        return Ledger.model_validate_json(metadata.get("ledger", "{}"))
+        return Manifest.model_validate_json(metadata.get("ledger", "{}"))
     except ValidationError:  # Without one, a run only takes more care of the files that it finds.
-        return Ledger()
+        return Manifest()
 
 
 def state_path(out: Path) -> Path:

@@ -11,12 +11,12 @@ from pathlib import Path
 from gptserve_model.storage.files import file_digest, writing
 
 # A copy's name must not end in .safetensors, or a server that watches the folder would serve it.
-KEPT_NAME = re.compile(r"(?P<original>[^/\\]+)\.previous(-\d+)?")
+BACKUP_NAME = re.compile(r"(?P<original>[^/\\]+)\.previous(-\d+)?")
 
-Digests = dict[str, str]  # by file name
+Digests = dict[str, str]  # Each file's name maps to its SHA-256.
 
 
-def keep_copies(paths: list[Path]) -> list[Path]:
+def make_backups(paths: list[Path]) -> list[Path]:
     """Give each file a second name that is not taken, with the same ending for all."""
     endings = (f".previous-{number}" if number > 1 else ".previous" for number in itertools.count(1))
     choices = ([path.with_name(path.name + ending) for path in paths] for ending in endings)
@@ -24,9 +24,8 @@ def keep_copies(paths: list[Path]) -> list[Path]:
     for path, copy in zip(paths, copies, strict=True):
         with writing(copy):
             try:
-                os.link(
-                    path.resolve(), copy
-                )  # This takes no room, since we replace files and never edit them.
+                # A link takes no room, and is as good as a copy, since we replace files and never edit them.
+                os.link(path.resolve(), copy)
             except OSError:
                 _copy(path, copy)
     return copies
@@ -47,10 +46,10 @@ def still_intact(folder: Path, kept: Digests) -> Digests:
     return {
         name: digest
         for name, digest in kept.items()
-        if KEPT_NAME.fullmatch(name) and (folder / name).is_file() and file_digest(folder / name) == digest
+        if BACKUP_NAME.fullmatch(name) and (folder / name).is_file() and file_digest(folder / name) == digest
     }
 
 
-def copies_of(original: Path, names: Iterable[str]) -> list[Path]:
-    found = filter(None, map(KEPT_NAME.fullmatch, names))
+def backups_of(original: Path, names: Iterable[str]) -> list[Path]:
+    found = filter(None, map(BACKUP_NAME.fullmatch, names))
     return [original.with_name(match[0]) for match in found if match["original"] == original.name]

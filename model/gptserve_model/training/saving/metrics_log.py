@@ -15,27 +15,27 @@ from gptserve_model.training.data.sources import LOG_SUFFIX
 
 log = logging.getLogger(__name__)
 
-LINES = 1000  # over a whole run, besides the evaluations
-PICTURE_INCHES, PICTURE_DPI = (7, 4), 120
-RECOGNISED_BYTES = 1 << 20  # A whole log is about a tenth of this.
+LOG_LINES = 1000  # Set by hand: a run logs about this many steps, which is more than the picture can show.
+PICTURE_INCHES, PICTURE_DPI = (7, 4), 120  # `is_picture` knows our pictures by this size.
+LOG_PROBE_BYTES = 1 << 20  # A whole log is about a tenth of this.
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Report:
-    """One step, as a line of the log."""
+    """One step, as a line of the log. Only an evaluation fills in the last three fields."""
 
     step: int
-    progress: float  # 0 to 1
+    progress: float  # This is the share of the budget that is spent.
     seconds: float
     tokens: int
     loss: float
-    validation_loss: float | None = None  # the rest come only with an evaluation
+    validation_loss: float | None = None
     sample: str | None = None
     saved: bool | None = None
 
 
-class Journal:
+class MetricsLog:
     """Writes the log and the picture beside a checkpoint."""
 
     def __init__(self, out: Path, step: int) -> None:
@@ -50,7 +50,7 @@ class Journal:
         if (
             report.validation_loss is None
             and self._reports
-            and report.progress - self._reports[-1].progress < 1 / LINES
+            and report.progress - self._reports[-1].progress < 1 / LOG_LINES
         ):
             return
         self._reports.append(report)
@@ -71,32 +71,33 @@ class Journal:
             self._log_is_current = False
 
     def draw(self) -> None:
-        from matplotlib.figure import Figure  # slow to import
-
         if not self._log_is_current:
             self._write_log()
-        figure = Figure(figsize=PICTURE_INCHES, dpi=PICTURE_DPI, layout="constrained")
-        axes, reports = figure.add_subplot(), self._reports
-        evaluations = [(r.step, r.validation_loss) for r in reports if r.validation_loss is not None]
-        axes.plot(
-            [r.step for r in reports], [r.loss for r in reports], label="training", linewidth=0.8, alpha=0.6
-        )
-        axes.plot(
-            [step for step, _ in evaluations], [loss for _, loss in evaluations], "o-", label="validation"
-        )
-        if later := [r.loss for r in reports[len(reports) // 30 :]] + [loss for _, loss in evaluations]:
-            axes.set_ylim(
-                0.95 * min(later), 1.05 * max(later) + 1e-6
-            )  # the first steps would flatten the rest
-        axes.set(xlabel="step", ylabel="loss, nats per token")
-        axes.grid(alpha=0.3)
-        axes.legend()
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png")
         try:
-            write_atomically(self._picture, picture.getvalue())
+            write_atomically(self._picture, plot_losses(self._reports))
         except WriteError as error:
             log.warning("The picture is out of date: %s.", error)
+
+
+def plot_losses(reports: list[Report]) -> bytes:
+    """The curves of training and validation loss, as a PNG."""
+    from matplotlib.figure import Figure  # It is slow to import.
+
+    losses = [report.loss for report in reports]
+    evaluations = {r.step: r.validation_loss for r in reports if r.validation_loss is not None}
+    figure = Figure(figsize=PICTURE_INCHES, dpi=PICTURE_DPI, layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot([report.step for report in reports], losses, label="training", linewidth=0.8, alpha=0.6)
+    axes.plot(list(evaluations), list(evaluations.values()), "o-", label="validation")
+    # The first steps are left out of the range, because they would flatten the rest.
+    if later := [*losses[len(losses) // 30 :], *evaluations.values()]:
+        axes.set_ylim(0.95 * min(later), 1.05 * max(later) + 1e-6)
+    axes.set(xlabel="step", ylabel="loss, nats per token")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()
 
 
 def log_path(out: Path) -> Path:
@@ -110,7 +111,7 @@ def picture_path(out: Path) -> Path:
 def is_log(path: Path) -> bool:
     """Whether a run wrote this file. It may be damaged, or still empty."""
     with path.open("rb") as file:
-        start = file.read(RECOGNISED_BYTES)
+        start = file.read(LOG_PROBE_BYTES)
     return not start or bool(_reports_in(start))
 
 
@@ -129,7 +130,8 @@ def _line(report: Report) -> bytes:
 
 def _reports_in(content: bytes) -> list[Report]:
     """Damaged lines are left out."""
-    reports, parser = [], TypeAdapter(Report)
+    parser = TypeAdapter(Report)
+    reports = []
     for line in content.splitlines():
         with suppress(ValidationError):
             reports.append(parser.validate_json(line))
