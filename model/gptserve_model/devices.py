@@ -13,7 +13,7 @@ DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 
 def choose_device(name: DeviceName) -> str:
     """`auto` is CUDA where there is a GPU, and otherwise the CPU."""
-    import torch  # late, so that `--help` can name the choices without it
+    import torch  # It is imported late, so that `--help` can name the choices without it.
 
     if name == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
@@ -29,8 +29,9 @@ def usable_cores(cores: int, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """`cores`, lowered to the affinity mask and to a container's CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-        with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
+    # Version 2 of cgroups keeps the quota and its period in one file, and version 1 in two.
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # There is no such cgroup, or its quota is "max".
             quota, period = (int(word) for file in files for word in (cgroup / file).read_text().split())
             if quota > 0:
                 cores = min(cores, max(1, math.floor(quota / period)))

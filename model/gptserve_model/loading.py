@@ -52,9 +52,8 @@ def load_without_options(name: str) -> Model:
         return load_model(name)
     except ModelError as error:
         path = Path(name).expanduser()
-        if not (OPTION_PATTERN.search(str(error).replace(name, "")) and path.is_file()) or is_checkpoint(
-            path
-        ):
+        asks_for_option = OPTION_PATTERN.search(str(error).replace(name, ""))
+        if not (asks_for_option and path.is_file()) or is_checkpoint(path):
             raise
         imported = f"{path.stem}-imported.safetensors"
         command = shlex.join(["gptserve", "import", str(path), "--out", imported])

@@ -10,7 +10,7 @@ def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     limits = []
     with suppress(AttributeError, ValueError):  # Windows has no sysconf, and never grants what it lacks.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
-        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # These are cgroup v2's and v1's.
+        with suppress(OSError, ValueError):  # There is no such cgroup, or its limit is "max".
             limits.append(int((cgroup / file).read_text()))
     return min(limits, default=None)

@@ -190,7 +190,7 @@ LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% end
     ],
 )
 def test_a_template_that_runs_away_is_stopped_and_then_works_again(monkeypatch, hazard, words):
-    monkeypatch.setattr(template, "SECONDS", 1.0)
+    monkeypatch.setattr(template, "RENDER_TIMEOUT_SECONDS", 1.0)
     prompts = ChatPrompts(chat_model(f"{{% if messages[0].content == 'go' %}}{hazard}{{% endif %}}ok").info)
     with pytest.raises(ChatError, match=words):
         prompts.encode(Conversation(users("go")))

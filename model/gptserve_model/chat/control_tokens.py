@@ -12,14 +12,14 @@ import tokenizers
 from gptserve_model.errors import TextError
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 
-FIRST_STAND_IN = 0xDC00  # Stand-ins are lone surrogates, which no text that can be tokenized has.
+FIRST_PLACEHOLDER = 0xDC00  # Placeholders are lone surrogates, which no text that can be tokenized has.
 
 
 class ControlTokens:
     """The added tokens that give a conversation its structure.
 
-    A conversation is rendered twice: as it is, and `escaped`, with a stand-in for each character that begins
-    a control token. However a template cuts and joins the messages, the control tokens in the second
+    A conversation is rendered twice: as it is, and `escaped`, with a placeholder for each character that
+    begins a control token. However a template cuts and joins the messages, the control tokens in the second
     rendering are its own.
     """
 
@@ -28,16 +28,17 @@ class ControlTokens:
         self._names = {id_: tokenizer.added[id_].content for id_ in ids}
         self._ids = {name: id_ for id_, name in self._names.items()}
         longest_first = sorted(self._ids, key=len, reverse=True)
+        # With no control tokens, "(?!)" matches nowhere.
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         openers = sorted({name[0] for name in self._ids})
-        self._stand_ins = {opener: chr(FIRST_STAND_IN + rank) for rank, opener in enumerate(openers)}
+        self._placeholders = {opener: chr(FIRST_PLACEHOLDER + rank) for rank, opener in enumerate(openers)}
         self._secret = secrets.token_hex(16)
 
     def escaped(self, value: Any) -> Any:
-        """JSON data with stand-ins in every string."""
+        """JSON data with placeholders in every string."""
         if isinstance(value, str):
-            for opener, stand_in in self._stand_ins.items():
-                value = value.replace(opener, stand_in)
+            for opener, placeholder in self._placeholders.items():
+                value = value.replace(opener, placeholder)
             return value
         if isinstance(value, dict):
             return {self._escaped_key(key): self.escaped(item) for key, item in value.items()}
@@ -51,25 +52,26 @@ class ControlTokens:
         # Both counts matter, since a normalizer can make a token of other text, or fail to read a name.
         if all(max(count, text.count(name)) <= written[name] for name, count in read.items()):
             return ids
-        return self._encode_apart(escaped_text)
+        return self._encode_escaped(escaped_text)
 
     def _escaped_key(self, key: str) -> str:
         """A template looks keys up by name, so a plain word stays as it is."""
         return key if key.isidentifier() and key not in self._ids else str(self.escaped(key))
 
-    def _encode_apart(self, escaped_text: str) -> list[int]:
+    def _encode_escaped(self, escaped_text: str) -> list[int]:
+        """Give the template's control tokens secret names, so that their usual names are read as text."""
         text = self._pattern.sub(lambda found: self._secret_name(self._ids[found[0]]), escaped_text)
-        for opener, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, opener)
-        twin, real_ids = self._twin
+        for opener, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, opener)
+        renamed, real_ids = self._renamed_tokenizer
         ids: list[int] = []
         try:
-            (encoding,) = twin.encode_batch([text], add_special_tokens=False)
+            (encoding,) = renamed.encode_batch([text], add_special_tokens=False)
             for id_, token in zip(encoding.ids, encoding.tokens, strict=True):
                 if id_ in real_ids:
                     ids.append(real_ids[id_])
                 elif token in self._ids:  # The vocabulary also has the name as one of its ordinary pieces.
-                    ids += [piece.id for letter in token for piece in twin.model.tokenize(letter)]
+                    ids += [piece.id for letter in token for piece in renamed.model.tokenize(letter)]
                 else:
                     ids.append(id_)
         except Exception:  # The library raises nothing narrower.
@@ -80,16 +82,17 @@ class ControlTokens:
         return f"<{self._secret}:{id_}>"
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _renamed_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """The same tokenizer with secret names for the control tokens, and our id for each added token."""
         usual = self._tokenizer.inner
-        twin = tokenizers.Tokenizer(usual.model)  # The vocabulary is shared, and not copied.
-        twin.normalizer, twin.pre_tokenizer = usual.normalizer, usual.pre_tokenizer
+        renamed = tokenizers.Tokenizer(usual.model)  # The vocabulary is shared, and not copied.
+        renamed.normalizer = usual.normalizer
+        renamed.pre_tokenizer = usual.pre_tokenizer
         added = dict(self._tokenizer.added)
         for id_ in self._names:
             added[id_] = tokenizers.AddedToken(
                 self._secret_name(id_), lstrip=added[id_].lstrip, rstrip=added[id_].rstrip, normalized=False
             )
-        twin.add_tokens(list(added.values()))
-        twin_ids = {token.content: id_ for id_, token in twin.get_added_tokens_decoder().items()}
-        return twin, {twin_ids[token.content]: id_ for id_, token in added.items()}
+        renamed.add_tokens(list(added.values()))
+        renamed_ids = {token.content: id_ for id_, token in renamed.get_added_tokens_decoder().items()}
+        return renamed, {renamed_ids[token.content]: id_ for id_, token in added.items()}

@@ -13,7 +13,8 @@ from gptserve_model.model import ModelInfo
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 Message = dict[str, Any]
-SAMPLE_TURNS = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+# Rendering these shows which added tokens a template writes around each role's turn.
+PROBE_MESSAGES = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,18 @@ class ChatPrompts:
         return variable in self._template.source
 
     def encode(self, conversation: Conversation) -> list[int]:
-        """The template writes every special token itself, BOS included."""
+        """The prompt's token ids. The template writes every special token itself, BOS included."""
         if not self._template.source:
             raise ChatError(f"{self._model.name} has no chat template; send a prompt to /v1/completions")
         text = self._render(conversation)
         control = self._control_tokens
         escaped = replace(
             conversation,
-            messages=[control.escaped(one) | {"role": one["role"]} for one in conversation.messages],
+            messages=[control.escaped(turn) | {"role": turn["role"]} for turn in conversation.messages],
             variables=control.escaped(conversation.variables),
         )
-        ids = control.encode(text, text if escaped == conversation else self._render(escaped))
+        escaped_text = text if escaped == conversation else self._render(escaped)
+        ids = control.encode(text, escaped_text)
         if not ids:
             raise ChatError("the model's chat template made an empty prompt of them")
         return ids
@@ -78,14 +80,16 @@ class ChatPrompts:
     @cached_property
     def _control_tokens(self) -> ControlTokens:
         """The special tokens, and the added ones that mark turns although nobody declared them special."""
-        if (tokenizer := self._model.tokenizer) is None:
+        tokenizer = self._model.tokenizer
+        if tokenizer is None:
             raise ChatError(f"{self._model.name} has no tokenizer, so it cannot chat")
-        ends = tokenizer.added.keys() & self._model.defaults.eos_ids
-        return ControlTokens(tokenizer, tokenizer.special_ids | ends | self._turn_markers(tokenizer))
+        eos_ids = tokenizer.added.keys() & self._model.defaults.eos_ids
+        return ControlTokens(tokenizer, tokenizer.special_ids | eos_ids | self._turn_markers(tokenizer))
 
     def _turn_markers(self, tokenizer: Tokenizer) -> set[int]:
+        """The added tokens that the template writes, apart from plain words and white space."""
         sample = ""
-        for messages in (SAMPLE_TURNS, SAMPLE_TURNS[1:], SAMPLE_TURNS[1:2]):
+        for messages in (PROBE_MESSAGES, PROBE_MESSAGES[1:], PROBE_MESSAGES[1:2]):
             with suppress(ChatError):  # Many templates have no system turn.
                 sample += self._render(Conversation(messages, add_generation_prompt=False))
         return {

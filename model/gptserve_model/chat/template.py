@@ -16,9 +16,9 @@ from typing import Any
 from gptserve_model.errors import ChatError
 
 # Real templates take under a tenth of each limit for the largest request that the server reads.
-SECONDS = 3.0
-MEMORY_BYTES = 1 << 30
-EXTRA_CHARACTERS = 1 << 21  # A template may write this many more than twice its input.
+RENDER_TIMEOUT_SECONDS = 3.0
+MAX_MEMORY_BYTES = 1 << 30
+MAX_EXTRA_CHARACTERS = 1 << 21  # A template may write this many more than twice its input.
 
 
 class ChatTemplate:
@@ -30,6 +30,7 @@ class ChatTemplate:
         self._worker: _Worker | None = None
 
     def render(self, variables: dict[str, Any]) -> str:
+        """The text that the template writes. A process that died or timed out is replaced."""
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = _Worker(self.source)
@@ -40,6 +41,8 @@ class ChatTemplate:
 
 
 class _Worker:
+    """The process that runs `worker.py` for one template, and the pipes to it."""
+
     def __init__(self, source: str) -> None:
         # With -P, our own modules cannot shadow the standard library's. A session of its own keeps Ctrl-C
         # from the worker, which is needed while the server drains. It ends when its input closes.
@@ -51,7 +54,11 @@ class _Worker:
             start_new_session=True,
         )
         self._end = weakref.finalize(self, _end, self._process)
-        limits = {"seconds": SECONDS, "memory_bytes": MEMORY_BYTES, "extra_characters": EXTRA_CHARACTERS}
+        limits = {
+            "seconds": RENDER_TIMEOUT_SECONDS,
+            "memory_bytes": MAX_MEMORY_BYTES,
+            "extra_characters": MAX_EXTRA_CHARACTERS,
+        }
         self._send({"template": source} | limits)
 
     @property
@@ -64,7 +71,7 @@ class _Worker:
         line = self._process.stdout.readline()
         if not line.endswith(b"\n"):
             self._end()
-            return {"error": f"did not finish within {SECONDS:g} s"}
+            return {"error": f"did not finish within {RENDER_TIMEOUT_SECONDS:g} s"}
         result: dict[str, str] = json.loads(line)
         return result
 

@@ -30,10 +30,12 @@ class GenerationTag(Extension):
 
 
 def raise_exception(message: str) -> NoReturn:
+    """A template calls this to refuse a conversation."""
     raise TemplateError(message)
 
 
 def strftime_now(form: str) -> str:
+    """A template calls this to write today's date into a system prompt."""
     return datetime.now().strftime(form)
 
 
@@ -44,7 +46,7 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
 
 @cache
 def compiled(source: str) -> Template:
-    """With the settings and helpers that transformers gives a template."""
+    """The template in a sandbox, with the settings and helpers that transformers gives it."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
@@ -53,6 +55,7 @@ def compiled(source: str) -> Template:
 
 
 def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
+    """Render with the variables in `line`. An error is a phrase that goes after "the template"."""
     try:
         text = compiled(source).render(json.loads(line))
     except MemoryError:
@@ -65,6 +68,7 @@ def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
 
 
 def main() -> None:
+    """Limit the memory of this process, and then answer each line until the input closes."""
     setup = json.loads(sys.stdin.buffer.readline())
     if sys.platform != "win32":
         import resource

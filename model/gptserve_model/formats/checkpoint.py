@@ -22,26 +22,32 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 def save_checkpoint(model: Model, path: Path) -> None:
+    """Write the model as one file. A reader sees the old file or the new one, whole."""
     write_safetensors(path, model.weights, checkpoint_metadata(model))
 
 
 def checkpoint_metadata(model: Model) -> dict[str, str]:
+    """`model_metadata`, and the version of the format, which marks a file as a checkpoint."""
     return {"gptserve_format": str(FORMAT_VERSION)} | model_metadata(model)
 
 
 def model_metadata(model: Model) -> dict[str, str]:
+    """All of a model but its weights and its name."""
     return {"config": model.config.model_dump_json()} | text_metadata(model.tokenizer, model.defaults)
 
 
 def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
+    """The generation defaults, and the tokenizer if there is one."""
     metadata = {"generation": defaults.model_dump_json()}
     return metadata | ({"tokenizer": tokenizer.definition} if tokenizer else {})
 
 
 def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
-    # Copies, because safetensors refuses views and shared memory.
+    """Write tensors from any device, atomically."""
+    # The tensors are copied, because safetensors refuses views and shared memory.
     copies = {
-        n: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for n, t in tensors.items()
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
     }
     write_atomically(path, save(copies, metadata))
 
@@ -56,7 +62,9 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def load_checkpoint(path: Path) -> Model:
-    weights, metadata = read_safetensors(path, mapped=False)  # it may be rewritten while it is being loaded
+    """The model in a checkpoint, which takes its name from the file's."""
+    # The file is not mapped, because another program may rewrite it while it is being loaded.
+    weights, metadata = read_safetensors(path, mapped=False)
     version = metadata.get("gptserve_format")
     if version != str(FORMAT_VERSION):
         raise ModelError(
@@ -66,10 +74,12 @@ def load_checkpoint(path: Path) -> Model:
 
 
 def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
+    """The inverse of `model_metadata`."""
     return Model(name, _parse(ModelConfig, metadata.get("config", "")), weights, *text_parts_from(metadata))
 
 
 def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
+    """The inverse of `text_metadata`."""
     defaults = _parse(GenerationDefaults, metadata.get("generation", ""))
     return Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None, defaults
 

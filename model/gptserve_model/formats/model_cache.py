@@ -2,7 +2,7 @@
 
 An entry is named SOURCE-STATE-CHECKSUM.safetensors: digests of where it came from and of that source's
 state at the time, and the CRC-32 of the file itself. It arrives by one rename, so readers take no lock.
-Its time of change is when it was last used.
+Its mtime is when it was last used.
 """
 
 import hashlib
@@ -25,12 +25,12 @@ from gptserve_model.weights import Weights
 log = logging.getLogger(__name__)
 
 SIZE_VARIABLE = "GPTSERVE_MODEL_CACHE_SIZE"
-DEFAULT_SIZE = "20GiB"  # one model of 8B parameters in bfloat16, or dozens of small ones
+DEFAULT_SIZE = "20GiB"  # This holds one model of 8B parameters in bfloat16, or dozens of small ones.
 LOCK_WAIT_SECONDS = 60  # Another writer saves several gigabytes in this time, unless it is stuck.
-SPARE_DISK_BYTES = 256 << 20  # A mere copy must leave other programs some room.
-READ_BYTES = 1 << 18  # A piece stays in the processor's cache between being read and being summed.
+SPARE_DISK_BYTES = 256 << 20  # Set by hand, because a cache must leave other programs some room.
+CHECKSUM_CHUNK_BYTES = 1 << 18  # A chunk this small stays in the processor's cache until it is summed.
 
-Contents = tuple[Weights, dict[str, str]]  # a safetensors file's tensors and metadata
+Contents = tuple[Weights, dict[str, str]]  # These are a safetensors file's tensors and metadata.
 
 
 class ModelCache:
@@ -70,6 +70,7 @@ class ModelCache:
             log.warning("The conversion is repeated at each start, because it cannot be cached: %s", error)
 
     def _write(self, folder: Path, state: str, contents: Contents, size: int) -> None:
+        tensors, metadata = contents
         scratch = folder / "partial"
         shutil.rmtree(scratch, ignore_errors=True)  # We hold the lock, so its writer was killed.
         for outdated in folder.glob(f"{self._source}-*.safetensors"):
@@ -81,7 +82,7 @@ class ModelCache:
         try:
             # There is no fsync, because the checksum finds whatever a power cut leaves.
             partial = scratch / "entry"
-            save_file(contents[0], partial, contents[1])
+            save_file(tensors, partial, metadata)
             partial.chmod(0o600)
             partial.replace(folder / f"{self._source}-{_digest(state)}-{_checksum(partial)}.safetensors")
         finally:
@@ -112,8 +113,8 @@ def _size_limit() -> int:
 def _checksum(path: Path) -> str:
     checksum = 0
     with path.open("rb", buffering=0) as file:
-        while piece := file.read(READ_BYTES):
-            checksum = zlib.crc32(piece, checksum)
+        while chunk := file.read(CHECKSUM_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
     return f"{checksum:08x}"
 
 

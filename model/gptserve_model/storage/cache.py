@@ -25,8 +25,8 @@ def cache_folder(kind: str) -> Path:
 def evict(entries: Iterable[Path], room: int, size: Callable[[Path], int] = lambda _: 1) -> None:
     """Remove the least recently used entries, until the sizes of the others add up to `room` or less.
 
-    An entry's time of change stands for its last use, so a reader must touch what it reads. This raises
-    OSError if another process removes an entry meanwhile.
+    An entry's mtime stands for its last use, so a reader must touch what it reads. This raises OSError
+    if another process removes an entry meanwhile.
     """
     for entry in sorted(entries, key=lambda entry: entry.lstat().st_mtime_ns, reverse=True):
         room -= size(entry)

@@ -15,8 +15,8 @@ from typing import IO, Any, TextIO
 
 from gptserve_model.errors import GptserveError, ModelError, TextError
 
-# The first bytes of what people take for text, and what to do about each.
-NOT_TEXT = {
+# These formats get mistaken for text. Each signature has advice on what to do.
+BINARY_SIGNATURES = {
     rb"\x1f\x8b": "is compressed with gzip; unpack it first",
     rb"BZh\d1AY&SY": "is compressed with bzip2; unpack it first",
     rb"\xfd7zXZ\x00": "is compressed with xz; unpack it first",
@@ -26,8 +26,9 @@ NOT_TEXT = {
     rb"%PDF-\d": "is a PDF; save it as plain text",
 }
 # Windows will not replace a file that is open. A server or a virus scanner soon closes it again.
+# The pauses were set by hand, and add up to about three seconds.
 REPLACE_PAUSES_SECONDS = (0.01, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5)
-CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+FSYNC_UNSUPPORTED_ERRNOS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class WriteError(GptserveError, OSError):
@@ -40,7 +41,7 @@ class ReplaceRefusedError(WriteError):
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, advice: str = "save it as UTF-8") -> Iterator[TextIO]:
-    """UTF-8 by default, with or without a BOM, and with every line ending as LF."""
+    """Open a text. It is UTF-8 by default, with or without a BOM, and every line ending is read as LF."""
     with path.open("rb") as file, as_text(file, path, encoding, advice) as text:
         yield text
 
@@ -48,7 +49,7 @@ def open_text(path: Path, encoding: str | None = None, advice: str = "save it as
 @contextmanager
 def as_text(file: io.BufferedReader, name: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
     """`open_text`, for a file that is open already and that messages call `name`."""
-    for start, cause in NOT_TEXT.items():
+    for start, cause in BINARY_SIGNATURES.items():
         if re.match(start, file.peek()):
             raise TextError(f"{name} {cause}")
     try:
@@ -60,18 +61,20 @@ def as_text(file: io.BufferedReader, name: Path, encoding: str | None, advice: s
 
 
 def refuse_binary(text: str, path: Path, advice: str = "save it as UTF-8") -> str:
+    """Pass on text from `path`, unless it holds NUL bytes, which are valid UTF-8 but never text."""
     if "\0" in text:
         raise TextError(f"{path} holds NUL bytes, so it is binary or UTF-16; {advice}")
     return text
 
 
 def read_text(path: Path) -> str:
+    """A whole file, read as `open_text` reads it."""
     with open_text(path) as file:
         return refuse_binary(file.read(), path)
 
 
 def read_json(path: Path) -> Any:
-    """One of a model's files."""
+    """Parse one of a model's files, so that a fault in it is a ModelError."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -79,19 +82,20 @@ def read_json(path: Path) -> Any:
 
 
 def file_digest(path: Path) -> str:
+    """The file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_stamp(path: Path) -> tuple[str, int, int, int]:
-    """The file's name, size and times of change. `cp -p` and `tar` keep the first of those times."""
+    """The file's name, size, mtime and ctime. `cp -p` and `tar` keep the mtime, but not the ctime."""
     status = path.stat()
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Blame `path` for any OSError inside."""
+    """Turn any OSError inside into a WriteError that names `path`."""
     try:
         yield
     except WriteError:
@@ -135,7 +139,7 @@ def _sync(file: IO[bytes]) -> None:
     try:
         os.fsync(file.fileno())
     except OSError as error:
-        if error.errno not in CANNOT_SYNC:
+        if error.errno not in FSYNC_UNSUPPORTED_ERRNOS:
             raise
 
 

@@ -33,6 +33,7 @@ def claim_checkpoint(out: Path, inputs: Iterable[Path], beside: Iterable[Path] =
 
 
 def refuse_existing(path: Path) -> None:
+    """Refuse if anything has this name, even a broken link."""
     if os.path.lexists(path):
         raise GptserveError(f"{path} exists; choose another --out, or give --overwrite")
 
@@ -94,6 +95,7 @@ def _locked(path: Path, out: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # While it is held: filelock does not count a lock on a removed file.
+        # The file is removed while it is still held, since filelock does not count a lock on a removed file.
+        with suppress(OSError):
             path.unlink()
         lock.release()

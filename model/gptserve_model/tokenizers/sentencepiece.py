@@ -11,16 +11,19 @@ SPACE = "▁"
 
 
 def convert_sentencepiece(path: Path) -> str:
-    from google.protobuf.message import DecodeError  # slow to import, and seldom needed
-    from sentencepiece import sentencepiece_model_pb2 as format_
+    """Rebuild a unigram or BPE model with the tokenizers library, so that it gives the same ids."""
+    from google.protobuf.message import DecodeError  # These are slow to import, and seldom needed.
+    from sentencepiece import sentencepiece_model_pb2 as schema
 
     try:
-        proto = format_.ModelProto.FromString(path.read_bytes())
+        proto = schema.ModelProto.FromString(path.read_bytes())
     except DecodeError:
-        proto = format_.ModelProto()
+        proto = schema.ModelProto()
     if not proto.pieces:
         raise ModelError(f"{path.name} is not a SentencePiece model")
-    trainer, rules, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    trainer = proto.trainer_spec
+    rules = proto.normalizer_spec
+    kinds = proto.SentencePiece
     if trainer.model_type == trainer.WORD or trainer.treat_whitespace_as_suffix:
         raise ModelError(f"{path.name} splits by word or puts spaces last, which gptserve does not implement")
 

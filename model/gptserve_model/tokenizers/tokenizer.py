@@ -28,7 +28,7 @@ class Tokenizer:
         self.definition = definition
         try:
             self.inner = inner = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"the tokenizer cannot be read: {error}") from None
         inner.no_padding()
         inner.no_truncation()
@@ -36,13 +36,17 @@ class Tokenizer:
         self.added: dict[int, tokenizers.AddedToken] = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         decoder = json.dumps(json.loads(inner.decoder.__getstate__())) if inner.decoder else ""
-        self._byte_level, self._byte_fallback = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
-        self._anchor = next((id_ for id_ in sorted(self.ids - self.special_ids) if self._is_text(id_)), 0)
+        self._byte_level = '"ByteLevel"' in decoder
+        self._byte_fallback = '"ByteFallback"' in decoder
+        # Any ordinary token serves as the anchor, after which `_spell` decodes another.
+        self._anchor_id = next((id_ for id_ in sorted(self.ids - self.special_ids) if self._is_text(id_)), 0)
         self._pieces: dict[int, bytes] = {}
         self._labels: dict[int, str] = {}
 
-        probe = inner.encode(inner.decode([self._anchor]))
-        self._prefix: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        # Whatever the post-processor puts before the first token of a text counts as BOS.
+        probe = inner.encode(inner.decode([self._anchor_id]))
+        text_start = probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
+        self._bos_ids: list[int] = probe.ids[:text_start]
         if hasattr(inner.model, "unk_token"):
             # With an unknown token that is itself unknown, a gap in the vocabulary raises.
             inner.model.unk_token = "\0no such token"
@@ -50,7 +54,7 @@ class Tokenizer:
     @classmethod
     def from_characters(cls, *texts: str) -> "Tokenizer":
         """A token for each character of `texts`, UTF-8 bytes for any other, and an end of text."""
-        composed = normalizers.NFC()  # an accent is the same however it was typed
+        composed = normalizers.NFC()  # An accent is then the same however it was typed.
         characters = {character for text in texts for character in composed.normalize_str(text)}
         tokens = [*sorted(characters), *(f"<0x{byte:02X}>" for byte in range(256))]
         vocabulary = {token: id_ for id_, token in enumerate(tokens)}
@@ -62,13 +66,14 @@ class Tokenizer:
 
     def encode(self, text: str, with_bos: bool = True) -> list[int]:
         """The ids of `text`, after BOS if this tokenizer starts with one."""
-        return self._prefix * with_bos + self.encode_parts([text])[0]
+        return self._bos_ids * with_bos + self.encode_parts([text])[0]
 
     def encode_parts(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with no BOS."""
         try:
             return self._encode(texts)
         except Exception:
+            # The library does not say what it lacks, so each character and word is tried alone.
             text = " ".join(texts)
             letters = "" if isinstance(self.inner.model, models.WordLevel) else "".join(texts)
             for part in dict.fromkeys([*letters, *text.split()]):
@@ -106,13 +111,17 @@ class Tokenizer:
         if not isinstance(prompt, str):
             decoder = codecs.getincrementaldecoder("utf-8")("replace")
             return [0, *accumulate(len(decoder.decode(part)) for part in self._parts(prompt))][:-1]
-        starts, covered = [0] * len(self._prefix) * with_bos, 0
+        starts = [0] * len(self._bos_ids) * with_bos
+        covered = 0
         for start, end in self.inner.encode_batch([prompt], add_special_tokens=False)[0].offsets:
-            gap, covered = prompt[covered:start], end
-            starts.append(start - len(gap) + len(gap.rstrip()))  # the library may leave out a token's space
+            # The library may leave a token's leading space out of its offsets.
+            gap = prompt[covered:start]
+            starts.append(start - len(gap) + len(gap.rstrip()))
+            covered = end
         return starts
 
     def id_of(self, token: str) -> int | None:
+        """The id of the token with this name, or None if there is none."""
         id_: int | None = self.inner.token_to_id(token)
         return id_
 
@@ -153,7 +162,7 @@ class Tokenizer:
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders treat the start of a text differently, so decode it after another token.
-        before, after = self.inner.decode([self._anchor]), self.inner.decode([self._anchor, id_])
+        before, after = self.inner.decode([self._anchor_id]), self.inner.decode([self._anchor_id, id_])
         return str(after[len(before) :]).encode()
 
 

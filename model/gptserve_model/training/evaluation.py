@@ -79,6 +79,7 @@ def sample_text(model: Model, prompt: Tensor, length: int) -> str:
 
 
 def score_text(model: Model, text: str, device: str) -> Score:
+    """Score all of `text` in float32, in consecutive windows of the model's context."""
     if model.tokenizer is None:
         raise ModelError(f"{model.name} has no tokenizer, so it cannot score text")
     ids = model.tokenizer.encode(text)

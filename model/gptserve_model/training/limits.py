@@ -18,6 +18,7 @@ MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in
 
 
 def check_weights_fit(config: ModelConfig, device: torch.device) -> None:
+    """Refuse a model whose weights, gradients and moments alone would fill the device."""
     parameters = _parameters(config)
     what = f"training {parameters / 1e6:,.0f}M parameters"
     _check(parameters * BYTES_PER_PARAMETER, device, what, "lower --layers, --width or --context")
@@ -26,6 +27,7 @@ def check_weights_fit(config: ModelConfig, device: torch.device) -> None:
 def check_step_fits(
     config: ModelConfig, batch: int, context: int, accumulate: int, group: ProcessGroup
 ) -> None:
+    """Refuse a step that is absurdly large, or whose micro-batch's activations would not fit."""
     if batch * context > MAX_STEP_TOKENS:
         raise GptserveError(
             f"--batch {batch} with a context of {context} is {batch * context:,} tokens in each step, "

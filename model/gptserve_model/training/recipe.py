@@ -134,6 +134,7 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
 
 
 def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
+    """Choose all that `settings` leaves open, for a new model or for fine-tuning."""
     _, _, usual_context, step_tokens = _shape(corpus, device)
     context = model.config.context
     tuning = settings.init is not None

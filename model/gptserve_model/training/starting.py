@@ -19,6 +19,7 @@ CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device")
 
 
 def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
+    """The state of a new run, from random weights or from the model that --init names."""
     if settings.vocab_size and settings.tokenizer != "bpe":
         raise GptserveError("--vocab-size is for --tokenizer bpe")
     if settings.init:

@@ -50,6 +50,8 @@ class Match:
 
 
 class LooksAhead(TorchOps):
+    """Attention with no causal mask, which is tried so that this mistake can be named."""
+
     fault = "is not causal: each token also attends to later ones, so it cannot generate text"
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -57,6 +59,8 @@ class LooksAhead(TorchOps):
 
 
 class MixesRows(LooksAhead):
+    """Attention along the batch's axis, which is tried so that this mistake can be named."""
+
     fault = (
         "attends across the rows of a batch and not along the text, as nn.MultiheadAttention and "
         "nn.TransformerEncoderLayer do without batch_first=True"

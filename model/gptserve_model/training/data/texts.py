@@ -17,9 +17,8 @@ from gptserve_model.training.data.sources import JSON_LINES
 
 log = logging.getLogger(__name__)
 
-PIECE_CHARACTERS = (
-    1 << 16
-)  # Set by hand: large enough to hide Python's cost for each piece, and small in memory.
+# Set by hand, to be large enough to hide Python's cost for each piece and still small in memory.
+PIECE_CHARACTERS = 1 << 16
 BREAK_SEARCH_CHARACTERS = 1000  # Set by hand, to be longer than any word.
 ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252"
 LAST_BREAK = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -158,9 +157,8 @@ def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
     if not named_json and (file.path == file.name or file.name.suffix):
         return False
     with file.open() as text:
-        if (
-            text.read(PIECE_CHARACTERS).lstrip().startswith("[")
-        ):  # An array may be one huge line, which is not read.
+        # An array may be one huge line, so it is ruled out before any line is read.
+        if text.read(PIECE_CHARACTERS).lstrip().startswith("["):
             return False
         text.seek(0)
         lines = (line for line in text if line.strip())

@@ -63,6 +63,7 @@ def by_bpe(texts: Texts, vocab_size: int) -> tuple[Tokenizer, Ids]:
 
 
 def by_tokenizer(texts: Texts, tokenizer: Tokenizer, separator: str) -> Ids:
+    """The ids from an existing tokenizer, with `separator` between documents."""
     pieces = texts.pieces(separator)
     while batch := list(itertools.islice(pieces, BATCH_PIECES)):
         yield from map(np.array, tokenizer.encode_parts(batch))

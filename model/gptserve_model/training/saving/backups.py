@@ -51,5 +51,6 @@ def still_intact(folder: Path, kept: Digests) -> Digests:
 
 
 def backups_of(original: Path, names: Iterable[str]) -> list[Path]:
+    """The paths of those of `names` that are backups of `original`."""
     found = filter(None, map(BACKUP_NAME.fullmatch, names))
     return [original.with_name(match[0]) for match in found if match["original"] == original.name]

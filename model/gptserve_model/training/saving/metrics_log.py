@@ -101,10 +101,12 @@ def plot_losses(reports: list[Report]) -> bytes:
 
 
 def log_path(out: Path) -> Path:
+    """Where the log of the checkpoint `out` goes."""
     return out.parent / f"{out.stem}{LOG_SUFFIX}"
 
 
 def picture_path(out: Path) -> Path:
+    """Where the picture of the losses of the checkpoint `out` goes."""
     return out.parent / f"{out.stem}.loss.png"
 
 

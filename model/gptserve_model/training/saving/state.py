@@ -95,4 +95,5 @@ def _manifest_in(metadata: dict[str, str]) -> Manifest:
 
 
 def state_path(out: Path) -> Path:
+    """Where the training state of the checkpoint `out` goes."""
     return out.parent / f"{out.stem}.resume"
