@@ -25,15 +25,18 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 def save_checkpoint(model: Model, path: Path) -> None:
+    """Write the model as one file. A reader sees the old file or the new one, whole."""
     write_safetensors(path, model.weights, checkpoint_metadata(model))
 
 
 def checkpoint_metadata(model: Model) -> dict[str, str]:
+    """`model_metadata`, and the version of the format, which marks a file as a checkpoint."""
     version = CONFIG_FORMAT if isinstance(model.architecture, ModelConfig) else GRAPH_FORMAT
     return {"gptserve_format": version} | model_metadata(model)
 
 
 def model_metadata(model: Model) -> dict[str, str]:
+    """All of a model but its weights and its name."""
     if isinstance(model.architecture, ModelConfig):
         architecture = {"config": model.architecture.model_dump_json()}
     else:
@@ -42,14 +45,17 @@ def model_metadata(model: Model) -> dict[str, str]:
 
 
 def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
+    """The generation defaults, and the tokenizer if there is one."""
     metadata = {"generation": defaults.model_dump_json()}
     return metadata | ({"tokenizer": tokenizer.definition} if tokenizer else {})
 
 
 def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
-    # Copies, because safetensors refuses views and shared memory.
+    """Write tensors from any device, atomically."""
+    # The tensors are copied, because safetensors refuses views and shared memory.
     copies = {
-        n: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for n, t in tensors.items()
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
     }
     write_atomically(path, save(copies, metadata))
 
@@ -64,7 +70,9 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def load_checkpoint(path: Path) -> Model:
-    weights, metadata = read_safetensors(path, mapped=False)  # it may be rewritten while it is being loaded
+    """The model in a checkpoint, which takes its name from the file's."""
+    # The file is not mapped, because another program may rewrite it while it is being loaded.
+    weights, metadata = read_safetensors(path, mapped=False)
     version = metadata.get("gptserve_format")
     if version not in (CONFIG_FORMAT, GRAPH_FORMAT):
         known = f"{CONFIG_FORMAT} and {GRAPH_FORMAT}"
@@ -73,12 +81,14 @@ def load_checkpoint(path: Path) -> Model:
 
 
 def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
+    """The inverse of `model_metadata`."""
     graph, config = metadata.get("graph"), metadata.get("config", "")
     architecture = _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
     return Model(name, architecture, weights, *text_parts_from(metadata))
 
 
 def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
+    """The inverse of `text_metadata`."""
     defaults = _parse(GenerationDefaults, metadata.get("generation", ""))
     return Tokenizer(metadata["tokenizer"]) if "tokenizer" in metadata else None, defaults
 
