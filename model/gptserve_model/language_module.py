@@ -14,3 +14,5 @@ class LanguageModule:
     logits: Callable[[Tensor], Tensor]  # It takes [batch, tokens] ids to [batch, tokens, vocabulary].
     vocab_size: int
     context: int
+    # Only a module that gives one position at a time has this, and its `logits` take a pass for each token.
+    last_logits: Callable[[Tensor], Tensor] | None = None  # It gives [batch, vocabulary].
