@@ -29,7 +29,7 @@ from gptserve_model.importing.modules.faults import RESHAPED_LEAK, Fault, differ
 PROBE_TOKENS = 23  # It is prime, so a module that needs a multiple of some length shows that at once.
 LAST_ONLY_PROBE_TOKENS = 7  # Each position takes a pass.
 CAUSAL_VALUES = ((0.0, -math.inf), (True, False), (False, True))
-MASKS = (*(Mask(*values, rank) for rank in (2, 3, 4) for values in CAUSAL_VALUES), Mask(1, None))
+MASKS = (*(Mask(seen, hidden, rank) for rank in (2, 3, 4) for seen, hidden in CAUSAL_VALUES), Mask(1, None))
 # A module is called row by row only if it cannot take a batch, never because it mixes the rows of one.
 LAYOUTS: tuple[tuple[Layout, ...], ...] = (("batch first", "time first"), ("one row", "flat"))
 

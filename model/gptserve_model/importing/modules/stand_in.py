@@ -138,7 +138,7 @@ class Copier:
         return module
 
     def _instance(self, original: Any, depth: int) -> Any:
-        kind = type(original)
+        kind: Any = type(original)
         try:
             instance = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         except TypeError:  # Its class has state of its own outside Python.
