@@ -1,0 +1,1 @@
+"""Compares a graph with the module that it was recorded from."""

@@ -1,0 +1,150 @@
+"""Decides whether a graph's log-probabilities are its module's, to within float32's rounding."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gptserve_model.errors import RecordingError
+from gptserve_model.graph.graph import Graph
+from gptserve_model.importing.recording.checking.following import FollowingInterpreter
+from gptserve_model.importing.recording.checking.observing import ObservedRun, exact_products
+from gptserve_model.importing.recording.checking.samples import Samples
+from gptserve_model.language_module import LanguageModule
+from gptserve_model.weights import Weights
+
+LOGITS_AT_ONCE = 2**22
+LOWEST_LOG_PROBABILITY = -100.0  # Below this a probability is zero in float32, however an author masks it.
+CALIBRATION_TOKENS = 128
+MIN_TOKENS_FOR_A_MEDIAN = 32
+# Rounding is measured as the distance from the same graph in float64. For SmolLM2-135M its median is 2e-5,
+# and so is the median difference from the module. The worst of 2,048 positions is 30 times the median.
+TYPICAL_MARGIN, WORST_MARGIN, TAIL_MARGIN = 4, 16, 100
+MAX_ERROR = 0.02  # No amount of rounding excuses more.
+
+
+class Mismatch(RecordingError):
+    """Tokens on which a graph and its module differ."""
+
+    def __init__(self, tokens: Tensor, row: int, position: int, error: float, allowed: float) -> None:
+        super().__init__(
+            f"the recorded graph differs from the module from position {position:,} "
+            f"of {tokens.shape[1]:,} tokens (by up to {error:.1e} in a log-probability, "
+            f"where rounding explains {allowed:.1e})"
+        )
+        self.tokens, self.row, self.position = tokens, row, position
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Bounds on each position's largest difference. Rounding has a long tail, and a wrong term does not.
+
+    So the bound on the median is tight, and finds a small fault everywhere. The bound on the worst is
+    looser, and finds a fault at a few positions.
+    """
+
+    typical: float = 2e-6
+    worst: float = 1e-5
+
+    def allowing(self, rounding: Tensor) -> "Tolerance":
+        median = rounding.median().item() if rounding.numel() >= MIN_TOKENS_FOR_A_MEDIAN else 0
+        typical = max(self.typical, TYPICAL_MARGIN * median)
+        worst = max(self.worst, WORST_MARGIN * rounding.max().item(), TAIL_MARGIN * median)
+        return Tolerance(min(typical, MAX_ERROR), min(worst, MAX_ERROR))
+
+    def exceeded_by(self, errors: Tensor) -> float | None:
+        """The bound that the errors break, if any."""
+        if errors.max() > self.worst:
+            return self.worst
+        if errors.numel() >= MIN_TOKENS_FOR_A_MEDIAN and errors.median() > self.typical:
+            return self.typical
+        return None
+
+
+def check(lm: LanguageModule, graph: Graph, weights: Weights) -> tuple[int, float]:
+    """The longest length compared, and the largest difference. Raises RecordingError."""
+    comparison, samples = _Comparison(lm, graph, weights), Samples(graph)
+    with torch.no_grad(), exact_products():
+        for tokens in samples.ordinary():
+            comparison.compare_if_taken(tokens)
+        *short, longest = samples.special(comparison.compared_ids)
+        for tokens in short:
+            comparison.compare_if_taken(tokens)
+        if failure := comparison.compare_if_taken(longest):
+            raise RecordingError(
+                f"the module fails on {longest.shape[1]:,} tokens, although its context is {lm.context:,} "
+                f"({type(failure).__name__}: {failure})"
+            ) from failure
+    return longest.shape[1], comparison.error
+
+
+class _Comparison:
+    def __init__(self, lm: LanguageModule, graph: Graph, weights: Weights) -> None:
+        self._lm, self._graph, self._weights = lm, graph, weights
+        self._device = next(lm.module.parameters(), torch.empty(0)).device
+        self._tolerance = Tolerance()
+        self.compared_ids: set[int] = set()
+        self.error = 0.0
+
+    def compare_if_taken(self, tokens: Tensor) -> Exception | None:
+        """Compare, or return what the module raised. Some take only one row, or only certain lengths."""
+        tokens = tokens.to(self._device)
+        run = ObservedRun(self._lm, tokens)
+        try:
+            logits = run.logits()
+        except Exception as failure:
+            if len(tokens) == 1:
+                return failure
+            failures = [self.compare_if_taken(row) for row in tokens.split(1)]
+            return next(filter(None, failures), None)
+        self.compared_ids |= run.compared_ids
+        if logits.shape != (*tokens.shape, self._graph.vocab_size):
+            raise RecordingError(
+                f"the module gives {list(logits.shape)} logits for {list(tokens.shape)} tokens"
+            )
+        theirs = (logits[:, chunk] for chunk in self._chunks(tokens, tokens.shape[1]))
+        errors = _differences(self._logits(tokens, run, torch.float32, tokens.shape[1]), theirs)
+        del logits, theirs
+        self._judge(tokens, run, errors)
+        return None
+
+    def _judge(self, tokens: Tensor, run: ObservedRun, errors: Tensor) -> None:
+        """Measuring the rounding is slow, so it is done only when, and only as far as, it could matter."""
+        for length in sorted({min(CALIBRATION_TOKENS, tokens.shape[1]), tokens.shape[1]}):
+            if self._tolerance.exceeded_by(errors) and errors.max() <= MAX_ERROR:
+                single, double = (
+                    self._logits(tokens, run, d, length) for d in (torch.float32, torch.float64)
+                )
+                self._tolerance = self._tolerance.allowing(_differences(single, double))
+        if bound := self._tolerance.exceeded_by(errors):
+            # A gross fault was not calibrated for, and rounding before it must not be taken for its start.
+            wrong = errors > (MAX_ERROR / 10 if errors.max() > MAX_ERROR else bound)
+            position, row = wrong.T.nonzero()[0].tolist()
+            raise Mismatch(tokens, row, position, errors.max().item(), bound)
+        self.error = max(self.error, errors.max().item())
+
+    def _logits(self, tokens: Tensor, run: ObservedRun, dtype: torch.dtype, length: int) -> Iterator[Tensor]:
+        """The graph's logits for the first `length` tokens, a chunk at a time."""
+        interpreter = FollowingInterpreter(
+            self._graph,
+            self._weights,
+            tokens[:, :length],
+            dtype=dtype,
+            rankings=run.rankings,
+            ranked=tokens.shape,
+        )
+        return interpreter.logits_at(self._chunks(tokens, length))
+
+    def _chunks(self, tokens: Tensor, length: int) -> list[slice]:
+        step = max(1, LOGITS_AT_ONCE // (len(tokens) * self._graph.vocab_size))
+        return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _differences(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> Tensor:
+    """[rows, tokens]: the largest difference in a log-probability. It is infinite where either has NaN."""
+    parts = []
+    for pair in zip(ours, theirs, strict=True):
+        a, b = (logits.double().log_softmax(-1).clamp_(min=LOWEST_LOG_PROBABILITY) for logits in pair)
+        parts.append(a.sub_(b).abs_().amax(-1))
+    return torch.cat(parts, dim=1).nan_to_num(torch.inf, torch.inf)

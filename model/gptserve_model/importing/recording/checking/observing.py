@@ -1,0 +1,97 @@
+"""Runs a module in float32, whatever it is stored in, and notes the choices that it makes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gptserve_model.language_module import LanguageModule
+
+HALF_PRECISIONS = (torch.bfloat16, torch.float16)
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isin"}
+RANKINGS = {"topk", "sort", "max", "min", "argmax", "argmin"}
+MAX_COMPARED_IDS = 16  # A larger tensor is a table, and not a list of special tokens.
+
+
+class ObservedRun(TorchDispatchMode):
+    """One forward pass. The module itself is not changed.
+
+    What follows from the tokens or the parameters is computed in at least float32, as a graph computes it.
+    A table that the author rounds to half precision stays rounded, since the model was trained on it.
+    """
+
+    def __init__(self, lm: LanguageModule, tokens: Tensor) -> None:
+        super().__init__()
+        self._lm, self._tokens = lm, tokens.clone()  # Some modules write into their input.
+        self._from_tokens: WeakSet[UntypedStorage] = WeakSet([self._tokens.untyped_storage()])
+        self._from_parameters = WeakSet(parameter.untyped_storage() for parameter in lm.module.parameters())
+        self.compared_ids: set[int] = set()  # The module compared its tokens with these.
+        self.rankings: list[Tensor] = []  # These are the indices that each top-k gave.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would otherwise import its compiler, which takes seconds.
+
+    def logits(self) -> Tensor:
+        with torch.no_grad(), self:
+            return self._lm.logits(self._tokens)
+
+    def depends_on_tokens(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._from_tokens
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        inputs = _storages((args, kwargs))
+        origins = [
+            held for held in (self._from_tokens, self._from_parameters) if any(s in held for s in inputs)
+        ]
+        if not origins or func.is_view:
+            return func(*args, **kwargs)
+        written = 1 if func._schema.is_mutable else 0
+        args = (*args[:written], *tree_map_only(Tensor, _widened, args[written:]))
+        if kwargs.get("dtype") in HALF_PRECISIONS:
+            kwargs = kwargs | {"dtype": torch.float32}
+        result = func(*args, **kwargs)
+        origins[0].update(_storages(result))
+        if origins[0] is self._from_tokens:
+            self._note(func.overloadpacket.__name__, args, result)
+        return result
+
+    def _note(self, name: str, args: Sequence[Any], result: Any) -> None:
+        if name in RANKINGS:
+            self.rankings += [x for x in tree_leaves(result) if x.dtype == torch.int64]
+        if name in COMPARISONS and not any(isinstance(x, Tensor) and x.is_floating_point() for x in args):
+            for other in map(torch.as_tensor, args[:2]):
+                if other.numel() <= MAX_COMPARED_IDS and not self.depends_on_tokens(other):
+                    self.compared_ids.update(other.long().flatten().tolist())
+
+
+def _storages(values: Any) -> list[UntypedStorage]:
+    return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in HALF_PRECISIONS else x
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Training scripts often allow TF32 products, whose rounding would hide a wrong graph."""
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision

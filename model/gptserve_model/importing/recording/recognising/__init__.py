@@ -1,0 +1,1 @@
+"""Finds norms, rotations, activations, heads and experts in a raw graph, by evaluating it."""
