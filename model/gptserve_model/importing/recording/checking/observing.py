@@ -27,7 +27,7 @@ class ObservedRun(TorchDispatchMode):
     """
 
     def __init__(self, lm: LanguageModule, tokens: Tensor) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._lm, self._tokens = lm, tokens.clone()  # Some modules write into their input.
         self._from_tokens: WeakSet[UntypedStorage] = WeakSet([self._tokens.untyped_storage()])
         self._from_parameters = WeakSet(parameter.untyped_storage() for parameter in lm.module.parameters())
