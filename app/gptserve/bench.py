@@ -6,14 +6,14 @@ import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from gptserve.backends.ceilings import Ceilings
+from gptserve.backends.interface import Ceilings, kv_values_per_token
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion
 from gptserve_model.weights import weight_shapes
 
-PROMPT_TOKENS, NEW_TOKENS = 60, 128
+PROMPT_TOKENS, NEW_TOKENS = 60, 128  # This is the load that docs/performance.md reports on.
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 
@@ -45,7 +45,7 @@ class Bench:
             engine.submit(request)
             self._text += engine.wait_for(request).token_ids
 
-    def run(self, clients: int, seconds: float) -> Row:
+    def measure(self, clients: int, seconds: float) -> Row:
         """Each client sends one request after another, until `seconds` have passed."""
         events: SimpleQueue[tuple[Request, float]] = SimpleQueue()
         # Each list has when the request was sent, and when each part came.
@@ -103,6 +103,7 @@ class Bench:
         shapes = weight_shapes(config)
         layers = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("layers."))
         head, rows = config.vocab_size * config.width, 1 + self.prompt_tokens / self.new_tokens
-        cached = 2 * config.layers * config.head_size * (self.prompt_tokens + self.new_tokens / 2)
-        read = (layers + head) * value / batch + cached * config.kv_heads * max(2, value)
-        return read, 2 * (layers * rows + head + cached * config.heads)
+        kv_values = kv_values_per_token(config) * (self.prompt_tokens + self.new_tokens / 2)
+        read = (layers + head) * value / batch + kv_values * max(2, value)  # int8 keeps its KV in bfloat16.
+        attention = kv_values * (config.heads // config.kv_heads)
+        return read, 2 * (layers * rows + head + attention)

@@ -94,7 +94,7 @@ def test_a_step_mixes_prompts_and_decoding_of_many_rows(backend):
     model = random_model(**LLAMA, context=600)
     long, short = TOKENS * 4, TOKENS[::-1]
     with open_runner(model, backend) as runner:
-        blocks = list(range(-(-600 // runner.capacity.block_size)))
+        blocks = list(range(runner.capacity.blocks_for(600)))
         others = [block + len(blocks) for block in blocks]
         assert runner.step([Chunk(short[:99], 0, others, [])]) == []
         runner.step([Chunk(long, 0, blocks, [GREEDY]), Chunk(short[99:], 99, others, [GREEDY])])

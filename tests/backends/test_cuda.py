@@ -115,7 +115,7 @@ class Watcher(TorchDispatchMode):
 def test_a_step_is_one_small_copy_each_way_with_no_sync_and_no_allocation(monkeypatch):
     """Reading a value, and making a tensor, both go through torch's dispatcher."""
     with open_runner(MODEL, "cuda") as runner:
-        monkeypatch.setattr(recorder.Launch, "run", lambda _: None)  # the interpreter itself copies tensors
+        monkeypatch.setattr(recorder.Launch, "enqueue", lambda _: None)  # The interpreter copies tensors.
         with Watcher() as watcher:
             runner.step(
                 [Chunk([1], 0, [0], [SampleSpec(1.0, 5, 0.9, 0.0, 1, 2, None)]), Chunk([1, 2], 0, [1], [])]
@@ -131,14 +131,14 @@ def test_a_sound_backend_passes_the_probe():
         assert runner.backend == "cuda"
 
 
-@pytest.mark.parametrize("fault", ["wrong weights", "wrong draw", "no Triton"])
+@pytest.mark.parametrize("fault", ["wrong weights", "wrong token", "no Triton"])
 def test_a_faulty_backend_is_replaced_loudly(fault, monkeypatch, caplog):
     pack, step = cuda.pack, cuda.CudaRunner.step
     if fault == "wrong weights":
         monkeypatch.setattr(
             cuda, "pack", lambda *args: ((w := pack(*args)[0]) | {"rotary": w["rotary"].flip(0)}, {})
         )
-    elif fault == "wrong draw":
+    elif fault == "wrong token":
         monkeypatch.setattr(cuda.CudaRunner, "step", lambda *args: [step(*args)[0]._replace(token=0)])
     else:
         monkeypatch.setitem(sys.modules, "gptserve.backends.cuda.runner", None)

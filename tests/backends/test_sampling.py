@@ -34,13 +34,13 @@ def exact_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     return theirs.LogitsProcessorList(steps)(None, logits[None].double())[0].softmax(0).numpy()
 
 
-def draw_many(runner, keys, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    blocks, tokens = list(range(-(-50 // runner.capacity.block_size))), []
+def sample_many(runner, keys, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    blocks, tokens = list(range(runner.capacity.blocks_for(50))), []
     for at in range(0, len(keys), 50):
-        draws = [
-            SampleSpec(1 / temperature, top_k, top_p, min_p, key, -1, None) for key in keys[at : at + 50]
+        specs = [
+            SampleSpec(1 / temperature, top_k, top_p, min_p, noise_key=key) for key in keys[at : at + 50]
         ]
-        tokens += [pick.token for pick in runner.step([Chunk([0] * len(draws), 0, blocks, draws)])]
+        tokens += [result.token for result in runner.step([Chunk([0] * len(specs), 0, blocks, specs)])]
     return tokens
 
 
@@ -48,9 +48,8 @@ def assert_follows(tokens, probabilities):
     counts, expected = np.bincount(tokens, minlength=len(probabilities)), probabilities * len(tokens)
     assert counts[probabilities == 0].sum() == 0
     order = np.argsort(-expected)[: np.count_nonzero(expected)]
-    bins = np.unique((np.cumsum(expected[order]) - expected[order]) // 25, return_inverse=True)[
-        1
-    ]  # pool the rare
+    # Rare tokens are pooled, because the chi-squared test needs a large expected count in each bin.
+    _, bins = np.unique((np.cumsum(expected[order]) - expected[order]) // 25, return_inverse=True)
     assert stats.chisquare(np.bincount(bins, counts[order]), np.bincount(bins, expected[order])).pvalue > 1e-4
 
 
@@ -74,20 +73,20 @@ def test_frequencies_follow_the_exact_distribution(filters, backend):
     # Half vary the seed and half the position in one answer.
     keys = [noise_key(seed, 0) for seed in range(5000)] + [noise_key(7, index) for index in range(1, 5001)]
     with open_runner(constant_model(logits), backend) as runner:
-        assert_follows(draw_many(runner, keys, **filters), exact_distribution(logits, **filters))
+        assert_follows(sample_many(runner, keys, **filters), exact_distribution(logits, **filters))
 
 
 def test_a_long_tail_of_unlikely_tokens_gets_its_share():
     logits = torch.zeros(50_257)
     logits[123] = 13.0  # the others have a tenth of the mass, at 2e-6 each
     with open_runner(constant_model(logits)) as runner:
-        tokens = draw_many(runner, [noise_key(seed, 0) for seed in range(20_000)])
+        tokens = sample_many(runner, [noise_key(seed, 0) for seed in range(20_000)])
     assert_follows(tokens, exact_distribution(logits))
 
 
 def test_consecutive_draws_are_independent():
     with open_runner(constant_model(torch.zeros(6))) as runner:
-        tokens = np.array(draw_many(runner, [noise_key(0, index) for index in range(20_000)]))
+        tokens = np.array(sample_many(runner, [noise_key(0, index) for index in range(20_000)]))
     assert_follows(tokens[::2] * 6 + tokens[1::2], np.full(36, 1 / 36))
 
 
@@ -97,7 +96,7 @@ def test_backends_draw_the_same_tokens(filters, backend):
     size, draws = (5003, 10) if interpreted(backend) else (50_257, 50)
     model, keys = constant_model(random_logits(size)), [noise_key(seed, 3) for seed in range(draws)]
     with open_runner(model, backend) as fast, open_runner(model, "reference") as plain:
-        assert draw_many(fast, keys, **filters) == draw_many(plain, keys, **filters)
+        assert sample_many(fast, keys, **filters) == sample_many(plain, keys, **filters)
 
 
 def test_top_k_keeps_ties_and_greedy_takes_the_first(backend):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gptserve.backends.ceilings import Ceilings
+from gptserve.backends.interface import Ceilings
 from gptserve.bench import Bench
 from tests.support.models import random_model
 from tests.support.running import GPTSERVE, open_engine
@@ -15,7 +15,7 @@ def test_the_shares_follow_from_the_models_size_and_no_prompt_is_a_cache_hit():
     with open_engine(random_model(context=300)) as engine:
         bench, requests, submit = Bench(engine, Ceilings(1e9, 1e9)), [], engine.submit
         engine.submit = lambda request: requests.append(request) or submit(request)
-        row = bench.run(clients=4, seconds=0)
+        row = bench.measure(clients=4, seconds=0)
     assert [(one.answer.prompt_tokens, one.answer.length, one.answer.cached_tokens) for one in requests] == [
         (60, 128, 0)
     ] * 4

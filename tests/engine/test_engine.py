@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from gptserve.backends import memory_advice
-from gptserve.backends.cpu.runtime import memory
-from gptserve.backends.cpu.runtime import worker_pool as crew
+from gptserve.backends.cpu.runtime import memory, worker_pool
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine import engine as engine_module
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
@@ -139,7 +138,7 @@ def test_far_more_threads_than_cores_are_not_started(monkeypatch, caplog):
 
 
 def test_a_worker_thread_that_fails_fails_the_engine(monkeypatch, caplog):
-    monkeypatch.setattr(crew, "compiled_replay", lambda: 1 / 0)
+    monkeypatch.setattr(worker_pool, "compiled_replay", lambda: 1 / 0)
     with open_engine(random_model(width=512, context=CONTEXT), threads=2) as engine:
         with pytest.raises(UnavailableError, match="failed"):
             answer(engine, [1], max_new_tokens=100_000)

@@ -29,10 +29,12 @@ def test_a_long_prompt_is_scored_a_few_rows_of_logits_at_a_time(backend):
         range(29), tokens[1:]
     ]
     with open_engine(model, backend, max_batch=8) as engine:
-        draws, step = [], engine.runner.step
-        engine.runner.step = lambda chunks: draws.append(sum(len(c.specs) for c in chunks)) or step(chunks)
+        spec_counts, step = [], engine.runner.step
+        engine.runner.step = lambda chunks: (
+            spec_counts.append(sum(len(c.specs) for c in chunks)) or step(chunks)
+        )
         assert score(engine, [tokens])[0] == pytest.approx(exact.tolist(), abs=2e-5)
-    assert draws == [16, 14]
+    assert spec_counts == [16, 14]
 
 
 def test_scores_are_the_same_together_chunked_and_preempted():

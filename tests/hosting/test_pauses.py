@@ -108,14 +108,14 @@ import os, signal
 from gptserve.api.server import connection, process as server
 from gptserve.engine.decoding.sampler import Sampler
 connection.IDLE_SECONDS = server.IDLE_SECONDS = 2
-server.LONGEST_TICK_GAP_SECONDS, draw, signals = 0.2, Sampler.spec, [signal.SIGSTOP]
+server.LONGEST_TICK_GAP_SECONDS, spec, signals = 0.2, Sampler.spec, [signal.SIGSTOP]
 
 def stop_once(self):
     if self.seed == 13 and signals:
         time.sleep(0.3)  # so that the watchdog sees this step before the pause
         os.kill(os.getpid(), signals.pop())
         time.sleep(0.3)  # and after it
-    return draw(self)
+    return spec(self)
 
 Sampler.spec = stop_once
 """
@@ -140,8 +140,8 @@ def test_sigstop_costs_neither_a_stream_nor_a_request_that_comes_meanwhile():
 HANG_IN_A_POOL = """
 from concurrent.futures import ThreadPoolExecutor
 from gptserve.engine.decoding.sampler import Sampler
-draw, pool = Sampler.spec, ThreadPoolExecutor()
-Sampler.spec = lambda self: pool.submit(time.sleep, 600).result() if self.seed == 13 else draw(self)
+spec, pool = Sampler.spec, ThreadPoolExecutor()
+Sampler.spec = lambda self: pool.submit(time.sleep, 600).result() if self.seed == 13 else spec(self)
 """
 
 

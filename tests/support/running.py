@@ -51,7 +51,7 @@ def interpreted(backend):
 
 def all_logits(runner, tokens, chunk=32):
     """The logits after each token, computed `chunk` tokens at a time in blocks that are out of order."""
-    blocks = list(range(-(-len(tokens) // runner.capacity.block_size)))[::-1]
+    blocks = list(range(runner.capacity.blocks_for(len(tokens))))[::-1]
     parts = []
     for at in range(0, len(tokens), chunk):
         part = tokens[at : at + chunk]

@@ -67,8 +67,8 @@ class Capacity:
     blocks: int
     sequences: int
     step_tokens: int
-    cache_blocks: int = 0  # how far the pool's use may grow only to keep prefixes; 0 turns the cache off
-    run_rows: int = 0  # that the runs of one step may compute; 0 if the backend has no runs
+    cache_blocks: int = 0  # The pool's use may grow this far only to keep prefixes. 0 turns the cache off.
+    run_rows: int = 0  # The runs of one step may compute this many rows. It is 0 if the backend has no runs.
 
     @property
     def samples(self) -> int:
@@ -77,7 +77,7 @@ class Capacity:
 
     @property
     def tokens(self) -> int:
-        """That the KV pool can hold."""
+        """The tokens that the KV pool can hold."""
         return self.blocks * self.block_size
 
     def blocks_for(self, tokens: int) -> int:
@@ -95,7 +95,7 @@ class Capacity:
     ) -> "Capacity":
         """Blocks for a full batch of full contexts, or as many as --kv-memory allows.
 
-        A `lazy_pool` takes memory only as it is used, so old prefixes are not let to fill it.
+        A `lazy_pool` takes memory only as it is used, so old prefixes may fill only a part of it.
         """
         if settings.kv_memory < block_bytes:
             raise GptserveError(
@@ -107,6 +107,18 @@ class Capacity:
         cached = max(1, settings.prefix_cache_memory // block_bytes) if lazy_pool else blocks
         step_tokens = max(step_tokens, 2 * settings.max_batch, MIN_SAMPLES)
         return cls(block_size, blocks, settings.max_batch, step_tokens, cached * settings.prefix_cache)
+
+
+def kv_values_per_token(config: ModelConfig) -> int:
+    """The numbers that the KV cache holds for a token: a key and a value for each layer and KV head."""
+    return 2 * config.layers * config.kv_heads * config.head_size
+
+
+class Ceilings(NamedTuple):
+    """The two limits of a device: how fast it reads its memory, and how fast it multiplies."""
+
+    bytes_per_second: float
+    operations_per_second: float  # These are in the runner's precision.
 
 
 Step = Callable[[Sequence[Chunk]], list[SampledToken]]
@@ -121,7 +133,7 @@ class Runner(Protocol):
     capacity: Capacity
     batch_invariant: bool  # A row's result is the same to the bit, whatever else is in its step.
     draft_pays: bool  # A draft from `make_draft` is expected to speed this model up.
-    read_back: Readable  # the serving weights as they are held, for any thread
+    read_back: Readable  # These are the weights as they are served. Any thread may read them.
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         """Compute and store the chunks' KV, and return a token for each spec and each run key, in order."""
@@ -130,7 +142,10 @@ class Runner(Protocol):
         """Make a cheaper, inexact `step` over the same KV pool, if the backend has one for this model."""
 
     def logits(self) -> NDArray[np.float32]:
-        """A copy of the last step's [draws, vocabulary] logits, for comparing backends."""
+        """A copy of the last step's [specs, vocabulary] logits, for comparing backends."""
+
+    def measure_ceilings(self) -> Ceilings:
+        """Time the device with the fastest code that this backend has. It takes seconds."""
 
     def close(self) -> None:
         """Stop any threads."""

@@ -1,4 +1,4 @@
-"""Sampling noise as a pure function, so that a draw does not depend on what else is drawn.
+"""Sampling noise as a pure function, so that a token does not depend on what else is sampled.
 
 A token's hash h gives the uniform u = (h + 0.5) / 2**32 and the exponential E = -log(1 - u).
 The token with the greatest probability / E is an exact sample: this is the Gumbel-max trick.

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 
 import torch
 
@@ -10,12 +9,12 @@ from gptserve.backends.interface import Runner
 from gptserve.backends.reference import probe
 from gptserve.backends.reference.runner import ReferenceRunner
 from gptserve.backends.settings import DtypeName, RunnerSettings
-from gptserve_model.devices import choose_device, usable_cores
+from gptserve.backends.threads import choose_threads
+from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import Model
 
 log = logging.getLogger(__name__)
-SURPLUS_THREADS = 8  # beyond the cores; a few are harmless, but 1,024 on two cores made steps take seconds
 
 
 def create_runner(model: Model, settings: RunnerSettings) -> Runner:
@@ -27,7 +26,7 @@ def create_runner(model: Model, settings: RunnerSettings) -> Runner:
             "--threads %d is far more than the cores here, so %d are used.", settings.threads, threads
         )
     if device == "cpu" and settings.backend == "auto":
-        from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import
+        from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import.
 
         return CpuRunner(model, settings, dtype, threads)
     if device == "cuda" and settings.backend == "auto":
@@ -41,7 +40,7 @@ def checked_cuda_runner(
     """The Triton backend if it builds here and passes the probe, and otherwise plain torch on the GPU."""
 
     def build_and_check() -> Runner:
-        from gptserve.backends.cuda.runner import CudaRunner  # Triton exists only on Linux
+        from gptserve.backends.cuda.runner import CudaRunner  # Triton exists only on Linux.
 
         log.info("Preparing the GPU's kernels; the first start with a model compiles them.")
         runner = CudaRunner(model, settings, device, dtype)
@@ -52,7 +51,7 @@ def checked_cuda_runner(
         return build_and_check()
     except GptserveError:
         raise
-    except Exception as error:  # no Triton, no C compiler, a chip it does not know, or a wrong result
+    except Exception as error:  # Triton or a C compiler may be missing, the chip unknown, or a result wrong.
         log.error(
             "WARNING: THE FAST GPU BACKEND CANNOT BE USED. Serving through plain torch, which is much slower "
             "and whose answers may depend on the batch. The cause: %s",
@@ -61,14 +60,6 @@ def checked_cuda_runner(
     gc.collect()
     torch.cuda.empty_cache()
     return ReferenceRunner(model, settings, device, dtype, threads)
-
-
-def choose_threads(settings: RunnerSettings) -> int:
-    """Threads spin as they wait for each other, so far more than there are cores would crawl."""
-    if not settings.threads:
-        return usable_cores(torch.get_num_threads())
-    cores = usable_cores(os.cpu_count() or settings.threads)
-    return min(settings.threads, cores + SURPLUS_THREADS)
 
 
 def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeName:

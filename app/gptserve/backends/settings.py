@@ -7,11 +7,13 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 from gptserve_model.devices import DeviceName
 
 DtypeName = Literal["float32", "bfloat16", "float16", "int8"]
-MAX_LOGPROBS = 20  # alternatives that a backend can report for one token
-MAX_MEMORY = ByteSize(64 << 40)  # twice what the largest rented machines have
+MAX_LOGPROBS = 20  # A backend reports at most this many alternatives for a token, as OpenAI's API does.
+MAX_MEMORY = ByteSize(64 << 40)  # This is twice what the largest rented machines have.
 
 
 class RunnerSettings(BaseModel):
+    """The options that decide where and how a model computes, and how much memory it may take."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
 
     device: DeviceName = Field("auto", description="auto is CUDA if there is a GPU, and otherwise the CPU.")

@@ -29,14 +29,13 @@ def run(
     importing: ImportSettings,
 ) -> None:
     """Measure this machine's speed with a model, and how near that is to the machine's limits."""
-    from gptserve.backends.ceilings import measure_ceilings
     from gptserve.bench import Bench
     from gptserve.hosting.startup import start_engine
 
     with closing(start_engine(model, importing, settings, max_queue=None)) as engine:
-        ceilings = measure_ceilings(engine.runner, settings)
+        ceilings = engine.runner.measure_ceilings()
         bench = Bench(engine, ceilings)
-        rows = (bench.run(count, seconds) for count in clients or (1, 8, 32))
+        rows = (bench.measure(count, seconds) for count in clients or (1, 8, 32))
         if as_json:
             load = {"prompt_tokens": bench.prompt_tokens, "new_tokens": bench.new_tokens}
             print(json.dumps({**ceilings._asdict(), **load, "rows": list(map(vars, rows))}))

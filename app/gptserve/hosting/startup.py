@@ -9,9 +9,9 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from gptserve.backends.forking import make_forks_safe
-from gptserve.backends.selection import choose_threads, create_runner
+from gptserve.backends.selection import create_runner
 from gptserve.backends.settings import RunnerSettings
+from gptserve.backends.threads import choose_threads, make_forks_safe
 from gptserve.engine.engine import Engine
 from gptserve.engine.lookahead.kinds import lookaheads_for
 from gptserve.engine.time_slicer import TimeSlicer

@@ -4,13 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 
 import gptserve
-from gptserve.backends.cpu.runtime import kernel_cache
-from gptserve.backends.cpu.runtime.kernel_cache import read_kernels, write_kernels
+from gptserve.backends.cpu.runtime.kernel_cache import MAX_ENTRIES, read_kernels, write_kernels
 from gptserve_model.storage.cache import cache_folder
 from tests.support.running import GPTSERVE
 
@@ -54,25 +53,31 @@ def test_a_cache_folder_that_cannot_be_made_is_only_a_warning(folder, caplog):
     assert "cannot be cached" in caplog.text
 
 
-def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MAX_ENTRIES", 4)
+def test_the_entries_that_were_used_longest_ago_make_room(folder):
+    others = [f"other {number}" for number in range(MAX_ENTRIES - 4)]
     (folder / "a folder" / "of an earlier release").mkdir(parents=True)
-    for key in ("in use", "stale", "recent"):
+    for key in ("in use", "stale", "recent", *others):
         write_kernels(key, CONTENT)
     for seconds, name in enumerate(("in use", "a folder", "stale", "recent")):
         os.utime(folder / name, (seconds, seconds))
     read_kernels("in use")
     for key in ("new", "newer"):
         write_kernels(key, CONTENT)
-    assert {path.name for path in folder.iterdir()} == {"in use", "recent", "new", "newer"}
+    assert {path.name for path in folder.iterdir()} == {"in use", "recent", "new", "newer", *others}
 
 
-def test_a_start_compiles_only_when_it_must_even_with_no_room_to_save(tmp_path):
+@pytest.fixture
+def start(tmp_path):
+    """Generates in a new process with a full cache of its own and no room to save, and returns the log."""
     with gptserve.load(device="cpu") as model:  # This fills the usual cache.
         expected = model.generate("A", seed=1).text
-    copy = Path(shutil.copytree(cache_folder("kernels"), tmp_path / "gptserve" / "kernels"))
+    copy = tmp_path / "gptserve" / "kernels"
+    copy.mkdir(mode=0o700, parents=True)
+    for path in cache_folder("kernels").iterdir():
+        with suppress(FileNotFoundError, IsADirectoryError):  # Another process may be writing or evicting.
+            shutil.copy(path, copy)
 
-    def start():
+    def generate():
         command = [*GPTSERVE, "generate", "--prompt", "A", "--seed", "1", "--device", "cpu"]
         result = subprocess.run(
             ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *command],  # No file may grow past a few KB.
@@ -83,9 +88,18 @@ def test_a_start_compiles_only_when_it_must_even_with_no_room_to_save(tmp_path):
         assert (result.returncode, result.stdout) == (0, f"A{expected}\n"), result.stderr
         return result.stderr
 
+    return generate
+
+
+def test_a_start_with_cached_kernels_does_not_compile(start):
     assert "Compiling" not in start()
+
+
+@pytest.mark.slow  # It compiles the kernels.
+def test_a_start_with_damaged_kernels_compiles_even_with_no_room_to_save(start, tmp_path):
+    copy = tmp_path / "gptserve" / "kernels"
     entries = set(copy.iterdir())
-    for path in filter(Path.is_file, entries):
+    for path in entries:
         path.write_bytes(DAMAGE["zeroed"](path.read_bytes()))
     log = start()
     assert "Compiling" in log and "cannot be cached" in log

@@ -11,6 +11,7 @@ import pytest
 from gptserve.backends.cpu.language.target import FEATURES
 
 
+@pytest.mark.slow  # It compiles the kernels for another processor.
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or "+avx512f" not in FEATURES, reason="the other tests do this"
 )

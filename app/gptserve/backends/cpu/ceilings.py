@@ -14,22 +14,22 @@ from gptserve.backends.cpu.runtime.recorder import record
 from gptserve.backends.cpu.runtime.workspace import Workspace
 from gptserve.backends.cpu.weights.calibration import quantize
 from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import Capacity, Chunk
+from gptserve.backends.interface import Capacity, Ceilings, Chunk
 from gptserve.backends.settings import DtypeName
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import weight_shapes
 
 WIDTH, ROWS = 512, 4 * TILE_ROWS
-STREAMED_BYTES = 768 << 20  # more than a cache holds
+STREAMED_BYTES = 768 << 20  # This is more than a cache holds.
 
 
-def measure(dtype: DtypeName, threads: int) -> tuple[float, float]:
-    """Bytes a second with weights that come from memory, and operations a second with weights in cache."""
-    heads = {
-        "heads": threads,
-        "kv_heads": threads,
-        "head_size": 128,
-    }  # each thread's share fits its own cache
+def measure(dtype: DtypeName, threads: int) -> Ceilings:
+    """Bytes a second with weights that come from memory, and operations a second with weights in cache.
+
+    Torch would understate both, and has no int8.
+    """
+    # With a head for each thread, each thread's share of the weights fits its own cache.
+    heads = {"heads": threads, "kv_heads": threads, "head_size": 128}
     config = ModelConfig.model_validate(
         dict(heads, vocab_size=2, context=ROWS, width=WIDTH, layers=1, mlp_width=2)
     )
@@ -51,7 +51,7 @@ def measure(dtype: DtypeName, threads: int) -> tuple[float, float]:
 
         def best_seconds(table: NDArray[np.void], rows: int) -> float:
             space.tables.fill([Chunk([0] * rows, 0, range(ROWS), [])])
-            return min(timeit.repeat(lambda: space.run(table, threads), number=1, repeat=10))
+            return min(timeit.repeat(lambda: space.execute(table, threads), number=1, repeat=10))
 
         operations = 2 * len(ops) * ROWS * layer.shape[0] * layer.shape[1]
-        return copies.nbytes / best_seconds(streaming, 1), operations / best_seconds(ops, ROWS)
+        return Ceilings(copies.nbytes / best_seconds(streaming, 1), operations / best_seconds(ops, ROWS))

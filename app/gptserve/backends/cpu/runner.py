@@ -8,39 +8,49 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gptserve.backends.cpu import ceilings
 from gptserve.backends.cpu.language.target import PANEL
 from gptserve.backends.cpu.runtime.recorder import record
 from gptserve.backends.cpu.runtime.workspace import BlockShape, Workspace
 from gptserve.backends.cpu.weights.calibration import quantize
 from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import Capacity, Chunk, SampledToken, Step
+from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, Step
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.model import Model
 
-# In multiply-adds for one thread. A step of prefill takes under a tenth of a second, so that streams flow.
-STEP_WORK = 8 * 10**9
+# These two are for one thread, which peaks at 115 billion multiply-adds a second in float32 on the machine of
+# docs/performance.md. A step of prefill then takes under a tenth of a second, so that streams keep flowing.
+STEP_MULTIPLY_ADDS = 8 * 10**9
+# A run takes two or three milliseconds, which is how long its first token waits for its last.
+RUN_MULTIPLY_ADDS = 15 * 10**7
+# These bound the buffers and tables of a model so small that the budgets above would not.
 MAX_STEP_TOKENS = 2048
-RUN_WORK = 15 * 10**7  # two or three milliseconds, which is how long a token may wait for the rest of its run
 MAX_RUN_ROWS = 512
-READY_TOKENS = 192
-DRAFT_PARAMETERS = 8 * 10**6  # a smaller model stays in cache, where reading fewer bytes gains little
+PREFAULT_TOKENS = 192  # This has room for a request of the standard load, which is 188 tokens.
+PAGE_WORDS = 1024
+# A smaller model stays in cache, where reading fewer bytes gains little. The threshold is an estimate.
+MIN_DRAFT_PARAMETERS = 8 * 10**6
 
 
 class CpuRunner:
+    """A `Runner` on the Numba kernels, with runs for a tiny model and an int8 draft for a larger one."""
+
     backend = device = "cpu"
     batch_invariant = True
 
     def __init__(self, model: Model, settings: RunnerSettings, dtype: DtypeName, threads: int) -> None:
         self.dtype = dtype
         self._config, self._threads, self._parameters = model.config, threads, model.parameters
-        self.draft_pays = dtype != "int8" and model.parameters >= DRAFT_PARAMETERS
-        config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16
+        self.draft_pays = dtype != "int8" and model.parameters >= MIN_DRAFT_PARAMETERS
+        config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16.
         block_bytes = 4 * BlockShape.of(config, paired).block_stride
-        step_tokens = min(MAX_STEP_TOKENS, STEP_WORK * threads // self._parameters)
+        step_tokens = min(MAX_STEP_TOKENS, STEP_MULTIPLY_ADDS * threads // self._parameters)
         capacity = Capacity.plan(config, settings, PANEL, block_bytes, step_tokens, lazy_pool=True)
         check_pool_fits(capacity.blocks * block_bytes)
-        self.capacity = replace(capacity, run_rows=min(MAX_RUN_ROWS, RUN_WORK * threads // self._parameters))
+        self.capacity = replace(
+            capacity, run_rows=min(MAX_RUN_ROWS, RUN_MULTIPLY_ADDS * threads // self._parameters)
+        )
 
         # Torch only packs. It gets no more threads than it has, since in a forked child those would hang.
         torch.set_num_threads(min(threads, torch.get_num_threads()))
@@ -55,17 +65,17 @@ class CpuRunner:
             self._space = Workspace(config, weights, self.capacity, threads)
         self.pool = self._space.pool
         blocks = self.pool.view(np.int32).reshape(capacity.blocks, -1)
-        self._pages = blocks[: capacity.cache_blocks, ::1024]  # a word of each page that may be touched ahead
-        self._touched = 0  # blocks
+        self._pages = blocks[: capacity.cache_blocks, ::PAGE_WORDS]  # This has one word of each page.
+        self._prefaulted_blocks = 0
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
-        picks = self._space.step(self._program, chunks)
-        if len(chunks[0].tokens) <= len(chunks[0].specs):  # not while a first token is being waited for
-            self._touch_ahead(chunks[-1].blocks[-1])
-        return picks
+        results = self._space.step(self._program, chunks)
+        if len(chunks[0].tokens) <= len(chunks[0].specs):  # A prefill's first token must not wait for this.
+            self._prefault(chunks[-1].blocks[-1])
+        return results
 
     def make_draft(self) -> Step | None:
-        """One client is bound by memory bandwidth, and an int8 copy nearly always picks the same token."""
+        """One client is bound by memory bandwidth, and an int8 copy nearly always gives the same token."""
         if self.dtype == "int8":
             return None
         weights = quantize(self._config, self._program.weights, self._threads)
@@ -73,13 +83,19 @@ class CpuRunner:
 
     def logits(self) -> NDArray[np.float32]:
         logits = self._program.logits
-        return logits.rows[: self._space.tables.draw_count, : logits.size].copy()
+        return logits.rows[: self._space.tables.spec_count, : logits.size].copy()
+
+    def measure_ceilings(self) -> Ceilings:
+        return ceilings.measure(self.dtype, self._threads)
 
     def close(self) -> None:
         self._space.close()
 
-    def _touch_ahead(self, block: int) -> None:
-        """Take the memory of the next prompt's blocks, one in each step. In a VM, each takes milliseconds."""
-        if self._touched < min(block + 1 + READY_TOKENS // PANEL, len(self._pages)):
-            self._pages[self._touched] |= 0
-            self._touched += 1
+    def _prefault(self, block: int) -> None:
+        """Touch the pages of the next prompt's blocks, one block in each step.
+
+        In a virtual machine, page faults were a third of the time to a first token.
+        """
+        if self._prefaulted_blocks < min(block + 1 + PREFAULT_TOKENS // PANEL, len(self._pages)):
+            self._pages[self._prefaulted_blocks] |= 0
+            self._prefaulted_blocks += 1

@@ -6,9 +6,11 @@ from gptserve.backends.cuda.language import Value, kernel, word_of
 from gptserve.backends.tables import SPAN, words_in
 
 SPAN_WORDS = tl.constexpr(words_in(SPAN))
-ROW, ROWS, POSITION, BLOCKS, WANTED = (
-    word_of(SPAN, f) for f in ("row", "rows", "position", "blocks", "wanted")
-)
+ROW = word_of(SPAN, "row")
+ROWS = word_of(SPAN, "rows")
+POSITION = word_of(SPAN, "position")
+BLOCKS = word_of(SPAN, "blocks")
+WANTED = word_of(SPAN, "wanted")
 
 
 @kernel
@@ -31,7 +33,7 @@ def attend(
     rows, position, blocks = tl.load(span + ROWS), tl.load(span + POSITION), lists + tl.load(span + BLOCKS)
     head, known = tl.program_id(1), position + rows
 
-    query = tl.arange(0, QUERIES)[:, None]  # head query % GROUP of row query // GROUP
+    query = tl.arange(0, QUERIES)[:, None]  # This is head `query % GROUP` of row `query // GROUP`.
     dimensions = tl.arange(0, DIMENSIONS)[None, :]
     row = query // GROUP
     at = (
@@ -49,14 +51,14 @@ def attend(
         key = start + tl.arange(0, KEYS)
         slot = tl.load(blocks + start // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
         cached = slot[:, None] * kv_width + head * HEAD_SIZE + dimensions
-        written = (key[:, None] < known) & (dimensions < HEAD_SIZE)  # the rest of the block is stale
+        written = (key[:, None] < known) & (dimensions < HEAD_SIZE)  # The rest of the block is stale.
         k, v = tl.load(keys + cached, written, 0.0), tl.load(values + cached, written, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(key[None, :] <= position + row, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
-        weights, fade = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
-        total = total * fade + tl.sum(weights, axis=1, keep_dims=True)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade, input_precision="ieee")
+        weights, rescale = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+        total = total * rescale + tl.sum(weights, axis=1, keep_dims=True)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale, input_precision="ieee")
         peak = new_peak
     tl.store(out + at, mixed / total, inside)

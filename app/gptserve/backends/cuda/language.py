@@ -7,12 +7,12 @@ import numpy as np
 import triton
 import triton.language as tl
 
-# Anything known only at run time. Triton evaluates annotations, and accepts only its own types.
+# This marks whatever is no compile-time constant, since Triton accepts only its own types as annotations.
 Value: TypeAlias = tl.tensor
 
 kernel: Callable[[Callable[..., Any]], Any] = triton.jit
 
-STRIP = tl.constexpr(128)  # columns at a time, where a kernel walks along rows
+STRIP = tl.constexpr(128)  # A kernel that walks along rows takes this many columns at a time.
 
 
 def word_of(table: np.dtype[np.void], field: str) -> Any:
@@ -36,7 +36,7 @@ def moments(rows: Value, live: Value, eps: Value, WIDTH: tl.constexpr, CENTRED: 
     mean = tl.zeros((rows.shape[0], 1), tl.float32)
     if CENTRED:
         sums = tl.zeros((rows.shape[0], STRIP), tl.float32)
-        for start in tl.range(0, WIDTH, STRIP, loop_unroll_factor=4):  # so that the loads overlap
+        for start in tl.range(0, WIDTH, STRIP, loop_unroll_factor=4):  # Unrolled loads overlap.
             sums += tl.load(rows + start + strip, live & (start + strip < WIDTH), 0.0)
         mean = tl.sum(sums, axis=1, keep_dims=True) / WIDTH
     squares = tl.zeros((rows.shape[0], STRIP), tl.float32)

@@ -25,10 +25,10 @@ def pack(model: Model, device: torch.device, precision: torch.dtype) -> tuple[We
         """An order in which, within each `size` rows, row i is followed by row i + size / 2."""
         return torch.arange(rows).view(-1, 2, size // 2).transpose(1, 2).flatten()
 
-    placed = (config.heads + config.kv_heads) * config.head_size  # the query and key rows
-    qkv_order = torch.arange(placed + config.kv_heads * config.head_size)
+    qk_rows = (config.heads + config.kv_heads) * config.head_size
+    qkv_order = torch.arange(qk_rows + config.kv_heads * config.head_size)
     if config.positions == "rotary":
-        qkv_order[:placed] = paired(placed, config.head_size)
+        qkv_order[:qk_rows] = paired(qk_rows, config.head_size)
     orders = {"qkv": qkv_order}
     if config.gated:
         orders["mlp_in"] = paired(2 * config.mlp_width, 2 * config.mlp_width)
@@ -47,7 +47,7 @@ def pack(model: Model, device: torch.device, precision: torch.dtype) -> tuple[We
             gain = torch.cat(
                 [weight.repeat(config.heads), weights[f"{layer}.key_norm.weight"].repeat(config.kv_heads)]
             )
-            packed[f"{layer}.head_gain"] = move(gain[qkv_order[:placed]])
+            packed[f"{layer}.head_gain"] = move(gain[qkv_order[:qk_rows]])
         elif role in ("attention_norm", "mlp_norm", "final_norm"):
             packed[module] = move(torch.cat([weight, bias]))
         elif role not in ("embedding", "positions", "key_norm"):

@@ -5,29 +5,33 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from gptserve.backends.cuda import attention, linear, rowwise, sampler
 from gptserve.backends.cuda.language import STRIP, word_of
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile, linear_tile
 from gptserve.backends.interface import Capacity
 from gptserve.backends.tables import COUNTS, Layout
+from gptserve_model.arithmetic import ceil_div, round_up
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import Weights
 
 
 class Launch(NamedTuple):
+    """One call of a kernel, with all its arguments."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
 
-    def run(self) -> None:
+    def enqueue(self) -> None:
         self.kernel[self.grid](**self.arguments)
 
 
 class Buffer(NamedTuple):
+    """Rows of activations on the device."""
+
     rows: Tensor
-    picked: bool  # a row for each draw, not for each token
+    picked: bool  # It has only the rows that are sampled from.
 
 
 @dataclass
@@ -36,10 +40,10 @@ class Workspace:
 
     config: ModelConfig
     capacity: Capacity
-    weights: Weights  # packed
+    weights: Weights  # These are packed.
     pool: Tensor  # [layers, keys or values, slots, KV heads * head size]
-    tables: Tensor  # int32, laid out for the bucket that is running
-    picks: Tensor
+    tables: Tensor  # These words are laid out for the current step's bucket.
+    results: Tensor
     chip: Chip
     buffers: dict[tuple[str, bool], Tensor] = field(default_factory=dict)
 
@@ -52,7 +56,7 @@ class Workspace:
 
 
 class Recorder:
-    """Five launches for each pre-norm layer. The residual stream and the logits are float32."""
+    """Records five launches for each pre-norm layer. The residual stream and the logits are float32."""
 
     def __init__(self, workspace: Workspace, layout: Layout) -> None:
         self.launches: list[Launch] = []
@@ -73,7 +77,7 @@ class Recorder:
         return x
 
     def normalize(self, x: Buffer, norm: str) -> Buffer:
-        grid = (cdiv(self._rows(x), rowwise.ROWS.value),)
+        grid = (ceil_div(self._rows(x), rowwise.ROWS.value),)
         self._launch(
             rowwise.normalize,
             grid,
@@ -100,7 +104,7 @@ class Recorder:
             attention.attend, (self._layout.max_spans, config.kv_heads),
             span_count=self._counted("spans"), **self._inputs("spans", "lists"), **self._cache(layer),
             queries=qkv.rows, out=out.rows, scale=config.score_scale,
-            least_wanted=float(layer == config.layers - 1),  # a float, so that both values share a kernel
+            least_wanted=float(layer == config.layers - 1),  # As a float, 0 and 1 share a kernel.
             GROUP=group, **attention_tile(group, config.head_size, self._precision.itemsize),
         )  # fmt: skip
         return out
@@ -110,17 +114,17 @@ class Recorder:
 
     def pick(self, x: Buffer) -> Buffer:
         out = self._space.buffer(f"from {x.rows.data_ptr()}", x.rows.shape[1], True, x.rows.dtype)
-        self._over_rows(rowwise.pick, out, **self._inputs("draws"), x=x.rows)
+        self._over_rows(rowwise.pick, out, **self._inputs("specs"), x=x.rows)
         return out
 
     def sample(self, logits: Buffer) -> None:
         size = self._config.vocab_size
-        room = cdiv(size, sampler.LANES.value) * sampler.LANES.value
+        room = round_up(size, sampler.LANES.value)
         scratch = self._space.buffer("sampler", sampler.SCRATCH_ROWS.value * room, picked=True)
         self._launch(
-            sampler.sample, (self._layout.max_draws,), count=self._count(logits),
-            **self._inputs("draws", "lists"), logits=logits.rows, size=size, scratch=scratch.rows, room=room,
-            picks=self._space.picks, num_warps=8,
+            sampler.sample, (self._layout.max_specs,), count=self._count(logits),
+            **self._inputs("specs", "lists"), logits=logits.rows, size=size, scratch=scratch.rows, room=room,
+            results=self._space.results, num_warps=8,
         )  # fmt: skip
 
     def _project_qkv(self, x: Buffer, layer: str, norm: str | None) -> Buffer:
@@ -157,14 +161,14 @@ class Recorder:
         outputs, inputs = weight.shape
         tile = linear_tile(rows, outputs, weight.itemsize, self._space.chip, head_size)
         self._launch(
-            kernel, (cdiv(rows, tile["ROWS"]), cdiv(outputs, head_size or tile["COLUMNS"])),
+            kernel, (ceil_div(rows, tile["ROWS"]), ceil_div(outputs, head_size or tile["COLUMNS"])),
             count=self._count(x), x=x.rows, weight=weight, bias=self._weights[f"{name}.bias"],
             outputs=outputs, INPUTS=inputs, **self._norm(norm), **tile, **rest,
         )  # fmt: skip
 
     def _over_rows(self, kernel: Any, out: Buffer, **rest: Any) -> None:
         width = out.rows.shape[1]
-        grid = (cdiv(self._rows(out), rowwise.ROWS.value), cdiv(width, STRIP.value))
+        grid = (ceil_div(self._rows(out), rowwise.ROWS.value), ceil_div(width, STRIP.value))
         self._launch(kernel, grid, count=self._count(out), out=out.rows, width=width, **rest)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -188,11 +192,11 @@ class Recorder:
 
     def _rows(self, x: Buffer) -> int:
         """The most rows that `x` can have in this bucket."""
-        return self._layout.max_draws if x.picked else self._layout.rows
+        return self._layout.max_specs if x.picked else self._layout.rows
 
     def _count(self, x: Buffer) -> Tensor:
         """Where the device finds how many it really has."""
-        return self._counted("draws" if x.picked else "rows")
+        return self._counted("specs" if x.picked else "rows")
 
     def _counted(self, what: str) -> Tensor:
         return self._tables["counts"][word_of(COUNTS, what).value :]

@@ -3,10 +3,10 @@
 import triton.language as tl
 
 from gptserve.backends.cuda.language import STRIP, Value, kernel, moments, normalized, word_of
-from gptserve.backends.tables import DRAW, words_in
+from gptserve.backends.tables import SPEC, words_in
 
 ROWS = tl.constexpr(16)
-DRAW_WORDS, DRAW_ROW = tl.constexpr(words_in(DRAW)), word_of(DRAW, "row")
+SPEC_WORDS, SPEC_ROW = tl.constexpr(words_in(SPEC)), word_of(SPEC, "row")
 
 
 @kernel
@@ -31,9 +31,9 @@ def embed(
 
 
 @kernel
-def pick(count: Value, draws: Value, x: Value, out: Value, width: Value) -> None:
+def pick(count: Value, specs: Value, x: Value, out: Value, width: Value) -> None:
     rows, columns, live, inside = _tile(count, width)
-    source = tl.load(draws + rows * DRAW_WORDS + DRAW_ROW, live, 0)
+    source = tl.load(specs + rows * SPEC_WORDS + SPEC_ROW, live, 0)
     tl.store(out + rows * width + columns, tl.load(x + source * width + columns, inside), inside)
 
 
@@ -41,7 +41,7 @@ def pick(count: Value, draws: Value, x: Value, out: Value, width: Value) -> None
 def normalize(
     count: Value, x: Value, norm: Value, eps: Value, WIDTH: tl.constexpr, CENTRED: tl.constexpr
 ) -> None:
-    """In place."""
+    """Normalise the rows in place."""
     rows, strip, live, _ = _tile(count, WIDTH)
     x += rows * WIDTH
     mean, scale = moments(x, live, eps, WIDTH, CENTRED)

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gptserve.backends.ceilings import measure_with_torch
 from gptserve.backends.cuda.packing import pack
 from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
-from gptserve.backends.interface import Capacity, Chunk, SampledToken
+from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, kv_values_per_token
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
-from gptserve.backends.tables import PICK, Layout, StepTables, words_in
+from gptserve.backends.tables import RESULT, Layout, StepTables, words_in
 from gptserve_model.model import Model
 from gptserve_model.transformer import forward
 
-STEP_TOKENS = 2048
-SMALLEST_BUCKET = 16  # a tile of rows
+STEP_TOKENS = 2048  # This has not been tuned.
+SMALLEST_BUCKET = 16  # This is one tile of rows.
 INTERPRETER = Chip(processors=1, generation=9)
 
 
@@ -33,8 +34,9 @@ class Bucket(NamedTuple):
 
 
 class CudaRunner:
-    """On the `cpu` device, under Triton's interpreter, it does all the same but capture graphs.
+    """A `Runner` on the Triton kernels, with a CUDA graph for each bucket of rows.
 
+    On the `cpu` device, under Triton's interpreter, it does all the same but capture graphs.
     `chip` chooses tiles as if for another GPU.
     """
 
@@ -48,7 +50,7 @@ class CudaRunner:
         config, where, precision = model.config, torch.device(device), getattr(torch, dtype)
         gpu = where.type == "cuda"
         kv_width, group = config.kv_heads * config.head_size, config.heads // config.kv_heads
-        block_bytes = BLOCK_SIZE * config.layers * 2 * kv_width * precision.itemsize
+        block_bytes = BLOCK_SIZE * kv_values_per_token(config) * precision.itemsize
         self.capacity = capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
 
         self._sizes = [SMALLEST_BUCKET]
@@ -62,41 +64,49 @@ class CudaRunner:
         with if_memory_runs_out(FOR_WEIGHTS):
             weights, self.read_back = pack(model, where, precision)
         with if_memory_runs_out(FOR_POOL):
-            shape = (config.layers, 2, capacity.blocks * BLOCK_SIZE, kv_width)
+            shape = (config.layers, 2, capacity.tokens, kv_width)
             self.pool = torch.empty(shape, dtype=precision, device=where)
         with if_memory_runs_out(FOR_BUFFERS):
             self._host_tables = torch.zeros(layouts[-1].words, dtype=torch.int32, pin_memory=gpu)
-            self._host_picks = torch.zeros(
-                capacity.samples * words_in(PICK), dtype=torch.int32, pin_memory=gpu
+            self._host_results = torch.zeros(
+                capacity.samples * words_in(RESULT), dtype=torch.int32, pin_memory=gpu
             )
-            tables, picks = (torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_picks))
+            tables, results = (
+                torch.zeros_like(t, device=where) for t in (self._host_tables, self._host_results)
+            )
             if gpu and not chip:
                 properties = torch.cuda.get_device_properties(where)
                 chip = Chip(properties.multi_processor_count, properties.major)
-            self._space = Workspace(config, capacity, weights, self.pool, tables, picks, chip or INTERPRETER)
+            self._space = Workspace(
+                config, capacity, weights, self.pool, tables, results, chip or INTERPRETER
+            )
             self.buckets = [self._record(layout, capture=gpu) for layout in layouts]
-        self._picks = self._host_picks.numpy().view(PICK)
+        self._results = self._host_results.numpy().view(RESULT)
         self._finished = torch.cuda.Event() if gpu else None
-        self._draw_count = 0
+        self._spec_count = 0
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
-        tables, _, replay = self.buckets[bisect_left(self._sizes, sum(len(chunk.tokens) for chunk in chunks))]
+        bucket = self.buckets[bisect_left(self._sizes, sum(len(chunk.tokens) for chunk in chunks))]
+        tables = bucket.tables
         used = tables.fill(chunks)
-        self._draw_count = tables.draw_count
-        answered = tables.draw_count * words_in(PICK)
+        self._spec_count = tables.spec_count
+        answered = tables.spec_count * words_in(RESULT)
         self._space.tables[:used].copy_(self._host_tables[:used], non_blocking=True)
-        replay()
-        self._host_picks[:answered].copy_(self._space.picks[:answered], non_blocking=True)
+        bucket.replay()
+        self._host_results[:answered].copy_(self._space.results[:answered], non_blocking=True)
         if self._finished:
             self._finished.record(torch.cuda.current_stream(self.pool.device))
             self._finished.synchronize()
-        return tables.read(self._picks)
+        return tables.read(self._results)
 
     def make_draft(self) -> None:
         """A small model's step on a GPU is bound by launches, which a smaller copy would not save."""
 
     def logits(self) -> NDArray[np.float32]:
-        return self._space.buffers["logits", True][: self._draw_count].cpu().numpy().copy()
+        return self._space.buffers["logits", True][: self._spec_count].cpu().numpy().copy()
+
+    def measure_ceilings(self) -> Ceilings:
+        return measure_with_torch(self.device, self.dtype)
 
     def close(self) -> None:
         """There are no threads to stop."""
@@ -108,17 +118,17 @@ class CudaRunner:
 
         def launch_all() -> None:
             for launch in launches:
-                launch.run()
+                launch.enqueue()
 
         tables = StepTables(layout, self._host_tables.numpy())
         return Bucket(tables, launches, _capture(launch_all) if capture else launch_all)
 
 
 def _capture(launch_all: Callable[[], None]) -> Callable[[], None]:
-    launch_all()  # compiles and loads the kernels; the counts are still zero, so they do nothing
+    launch_all()  # This compiles and loads the kernels. The counts are still zero, so they do nothing.
     graph = torch.cuda.CUDAGraph()
     collecting = gc.isenabled()
-    gc.disable()  # freeing an earlier model's graph in the middle of a capture would break it
+    gc.disable()  # Freeing an earlier model's graph in the middle of a capture would break it.
     try:
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             launch_all()

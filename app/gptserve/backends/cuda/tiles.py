@@ -1,16 +1,20 @@
-"""Tile shapes and launch options: the one place to tune the kernels."""
+"""Tile shapes and launch options: the one place to tune the kernels. So far they are reasoned, not timed."""
 
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
-BLOCK_SIZE = 64  # tokens in a KV block; a multiple of every key tile
-KEY_TILE_BYTES = 16 << 10
+from gptserve_model.arithmetic import ceil_div
+
+BLOCK_SIZE = 64  # A KV block has this many tokens, which is a multiple of every key tile.
+KEY_TILE_BYTES = 16 << 10  # The tiles of keys and values must fit in Turing's 64 KiB of shared memory.
 
 
 class Chip(NamedTuple):
+    """What the choice of tiles needs to know of a GPU."""
+
     processors: int
-    generation: int  # the major compute capability
+    generation: int  # This is the major compute capability.
 
 
 def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: int = 0) -> dict[str, int]:
@@ -20,10 +24,10 @@ def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: i
     and ROWS stays under 64, from where Hopper multiplies with another instruction.
     """
     tile_rows = 16 if rows <= 16 else 32
-    columns = 64 if cdiv(rows, tile_rows) * cdiv(outputs, 64) >= chip.processors else 16
+    columns = 64 if ceil_div(rows, tile_rows) * ceil_div(outputs, 64) >= chip.processors else 16
     # Triton uses tensor cores from Ampere on, for 16 bits. Without them a deep tile spills registers.
     depth = 128 if itemsize == 2 and chip.generation >= 8 else 32
-    if head_size:  # one shape for every bucket, because the order of the head's norm follows the shape
+    if head_size:  # Every bucket gets one shape, because the order of the head's norm follows the shape.
         tile_rows, columns = 16, max(16, next_power_of_2(head_size))
         depth = max(16, min(depth, 64 * depth // columns))
     return {
@@ -32,7 +36,7 @@ def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: i
         "DEPTH": depth,
         "num_warps": 4,
         "num_stages": 5 if tile_rows == columns == 16 else 3,
-        "enable_fp_fusion": False,  # or the compiler could round differently for each shape
+        "enable_fp_fusion": False,  # With fusion, the compiler could round differently for each shape.
     }
 
 

@@ -15,12 +15,12 @@ from gptserve_model.transformer import forward
 from gptserve_model.weights import Converted
 
 
-class _EnoughError(Exception):
+class _LastLayerSeenError(Exception):
     """The last layer that is wanted has been seen."""
 
 
 @dataclass(kw_only=True)
-class _Watching(TorchOps):
+class _MapKeepingOps(TorchOps):
     layers: list[int]
     heads: list[int]
     maps: dict[int, Tensor] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class _Watching(TorchOps):
             scores = q[self.heads] @ k[[head // group for head in self.heads]].mT * self.config.score_scale
             self.maps[layer] = (scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1)
         if layer == max(self.layers):
-            raise _EnoughError
+            raise _LastLayerSeenError
         return super().mix(q, k, v, layer)
 
 
@@ -42,9 +42,9 @@ def attention_maps(
     """[layer, head, query, key], in float32 on one CPU thread, from the weights that are being served."""
     torch.set_num_threads(1)
     weights = Converted(runner.read_back, torch.float32, "cpu")
-    ops = _Watching(
+    ops = _MapKeepingOps(
         config, weights, torch.tensor(tokens), torch.arange(len(tokens)), layers=layers, heads=heads
     )
-    with suppress(_EnoughError):
+    with suppress(_LastLayerSeenError):
         forward(config, ops)
     return torch.stack([ops.maps[layer] for layer in layers]).numpy()

@@ -10,17 +10,17 @@ from gptserve_model.torch_ops import TorchOps
 from gptserve_model.transformer import forward
 from gptserve_model.weights import Converted
 
-PROBE_TOKENS = 24  # prefilled with the wider tiles, and then one is decoded with the narrower
-# Relative error of the centred logits. Rounding stays well under these, and a wrong kernel is near 1.
+PROBE_TOKENS = 24  # The last is decoded with the narrow tiles, after a prefill with the wide ones.
+# These bound the centred logits' relative error. Rounding stays well under, and a wrong kernel is near 1.
 TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
 
 
 class ProbeError(Exception):
-    pass
+    """A backend's results differ from plain torch's."""
 
 
 def check(runner: Runner, model: Model) -> None:
-    """Raise unless the runner's logits and draws agree with plain torch's, in float32 on the CPU."""
+    """Raise unless the runner's logits and samples agree with plain torch's, in float32 on the CPU."""
     config = model.config
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=min(PROBE_TOKENS, config.context))
     with torch.inference_mode():
@@ -32,18 +32,17 @@ def check(runner: Runner, model: Model) -> None:
         )
         expected = forward(config, ops).numpy()
 
-    draw = SampleSpec(
-        1.25, min(40, config.vocab_size - 1), 0.95, 0.0, noise_key=2**62 + 12345, logprobs=0, adjustments=None
-    )
-    blocks, start = list(range(-(-len(tokens) // runner.capacity.block_size))), 0
+    top_k = min(40, config.vocab_size - 1)
+    spec = SampleSpec(inverse_temperature=1.25, top_k=top_k, top_p=0.95, noise_key=2**62 + 12345, logprobs=0)
+    blocks, start = list(range(runner.capacity.blocks_for(len(tokens)))), 0
     for end in range(max(1, len(tokens) - 1), len(tokens) + 1):
-        (pick,) = runner.step([Chunk(tokens[start:end].tolist(), start, blocks, [draw])])
+        (result,) = runner.step([Chunk(tokens[start:end].tolist(), start, blocks, [spec])])
         logits, usable = runner.logits()[0], np.isfinite(expected[end - 1])
         ours, theirs = (row[usable] - row[usable].mean() for row in (logits, expected[end - 1]))
         error = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-6)
         if not error < TOLERANCE[runner.dtype]:
             raise ProbeError(f"its logits differ from the reference's by {error:.2%}")
-        wanted = sample(torch.from_numpy(logits), draw)
-        if pick.token != wanted.token or not abs(pick.logprob - wanted.logprob) < 1e-3:
-            raise ProbeError(f"it drew {pick} where the reference draws {wanted}")
+        wanted = sample(torch.from_numpy(logits), spec)
+        if result.token != wanted.token or not abs(result.logprob - wanted.logprob) < 1e-3:
+            raise ProbeError(f"it sampled {result} where the reference samples {wanted}")
         start = end

@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve.backends.interface import NO_TOKEN, Capacity, Chunk, SampledToken, SampleSpec
+from gptserve.backends.ceilings import measure_with_torch
+from gptserve.backends.interface import (
+    NO_TOKEN,
+    Capacity,
+    Ceilings,
+    Chunk,
+    SampledToken,
+    SampleSpec,
+    kv_values_per_token,
+)
 from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.noise import token_hash
 from gptserve.backends.settings import DtypeName, RunnerSettings
@@ -19,11 +28,14 @@ from gptserve_model.torch_ops import TorchOps
 from gptserve_model.transformer import forward
 from gptserve_model.weights import Readable
 
+# Neither is tuned, since this backend is for checking the others.
 BLOCK_SIZE = 16
 STEP_TOKENS = 512
 
 
 class ReferenceRunner:
+    """A `Runner` in plain torch, whose last bits may depend on the batch."""
+
     backend = "reference"
     batch_invariant = draft_pays = False
 
@@ -35,17 +47,17 @@ class ReferenceRunner:
         weights = model.serving_weights()
         with if_memory_runs_out(FOR_WEIGHTS):
             moved = {tensor: tensor.to(device, precision, copy=True) for tensor in set(weights.values())}
-        self._weights = {name: moved[tensor] for name, tensor in weights.items()}  # a tie stays a tie
+        self._weights = {name: moved[tensor] for name, tensor in weights.items()}  # Tied weights stay tied.
         self.read_back: Readable = self._weights
 
-        slot = (config.layers, 2, config.kv_heads, config.head_size)  # one token's keys and values
-        block_bytes = BLOCK_SIZE * math.prod(slot) * precision.itemsize
+        block_bytes = BLOCK_SIZE * kv_values_per_token(config) * precision.itemsize
         capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
-        self.capacity = replace(capacity, cache_blocks=0)  # here, a hit would change an answer's last bits
+        self.capacity = replace(capacity, cache_blocks=0)  # Here a hit would change an answer's last bits.
         if device == "cpu":
             check_pool_fits(capacity.blocks * block_bytes)
         with if_memory_runs_out(FOR_POOL):
-            self.pool = torch.empty(self.capacity.blocks * BLOCK_SIZE, *slot, dtype=precision, device=device)
+            shape = (capacity.tokens, config.layers, 2, config.kv_heads, config.head_size)
+            self.pool = torch.empty(shape, dtype=precision, device=device)
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
@@ -73,14 +85,17 @@ class ReferenceRunner:
             pool=self.pool, sequences=sequences, picked=ids(picked),
         )  # fmt: skip
         self._logits = forward(self._config, ops).float().cpu()
-        draws = [draw for chunk in chunks for draw in chunk.specs]
-        return [sample(row, draw) for row, draw in zip(self._logits, draws, strict=True)]
+        specs = [spec for chunk in chunks for spec in chunk.specs]
+        return [sample(row, spec) for row, spec in zip(self._logits, specs, strict=True)]
 
     def make_draft(self) -> None:
         return None
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits.numpy().copy()
+
+    def measure_ceilings(self) -> Ceilings:
+        return measure_with_torch(self.device, self.dtype)
 
     def close(self) -> None:
         """There are no threads to stop."""
@@ -91,7 +106,7 @@ class PagedOps(TorchOps):
     """Attention through the KV pool, one sequence at a time."""
 
     pool: Tensor  # [slots, layers, 2, KV heads, size]
-    sequences: list[tuple[slice, Tensor]]  # its rows in the batch, and its slots from position 0
+    sequences: list[tuple[slice, Tensor]]  # Each has its rows in the batch, and its slots from position 0.
     picked: Tensor
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -113,38 +128,38 @@ class PagedOps(TorchOps):
         return x[self.picked]
 
 
-def sample(raw: Tensor, draw: SampleSpec) -> SampledToken:
+def sample(raw: Tensor, spec: SampleSpec) -> SampledToken:
     """One token from one row of logits, in float64."""
     logits = raw.double()
-    if draw.adjustments is not None:
-        tokens, penalty, shift = (torch.tensor(draw.adjustments[f]) for f in ("token", "penalty", "shift"))
+    if spec.adjustments is not None:
+        tokens, penalty, shift = (torch.tensor(spec.adjustments[f]) for f in ("token", "penalty", "shift"))
         old = logits[tokens]
         logits[tokens] = torch.where(old > 0, old / penalty, old * penalty) + shift
 
-    if draw.allowed is not None:
-        bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+    if spec.allowed is not None:
+        bits = np.unpackbits(spec.allowed.view(np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(bits == 0)] = -math.inf
     if not logits.max().isfinite():
         return SampledToken(NO_TOKEN)
 
-    if draw.forced != NO_TOKEN:
-        token = draw.forced
-    elif draw.inverse_temperature:
-        odds = ((logits - logits.max()) * draw.inverse_temperature).exp()  # relative to the likeliest token
-        if draw.top_k:
-            odds[logits < logits.topk(draw.top_k).values[-1]] = 0
-        if draw.top_p < 1:
+    if spec.forced != NO_TOKEN:
+        token = spec.forced
+    elif spec.inverse_temperature:
+        odds = ((logits - logits.max()) * spec.inverse_temperature).exp()  # The likeliest token has 1.
+        if spec.top_k:
+            odds[logits < logits.topk(spec.top_k).values[-1]] = 0
+        if spec.top_p < 1:
             ranked = odds[odds > 0].sort(descending=True).values
             mass = ranked.cumsum(0)
-            odds[odds < ranked[mass >= draw.top_p * mass[-1]][0]] = 0
-        survivors = torch.nonzero((odds > 0) & (odds >= draw.min_p))[:, 0]
-        uniform = (token_hash(draw.noise_key, survivors).double() + 0.5) / 2**32
+            odds[odds < ranked[mass >= spec.top_p * mass[-1]][0]] = 0
+        survivors = torch.nonzero((odds > 0) & (odds >= spec.min_p))[:, 0]
+        uniform = (token_hash(spec.noise_key, survivors).double() + 0.5) / 2**32
         token = int(survivors[(odds[survivors] / -torch.log1p(-uniform)).argmax()])
     else:
         token = int(logits.argmax())
 
-    if draw.logprobs < 0:
+    if spec.logprobs < 0:
         return SampledToken(token)
     logprobs = raw.log_softmax(0)
-    values, ids = logprobs.topk(min(draw.logprobs, int(logprobs.isfinite().sum())))
+    values, ids = logprobs.topk(min(spec.logprobs, int(logprobs.isfinite().sum())))
     return SampledToken(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))

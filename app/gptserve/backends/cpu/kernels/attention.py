@@ -35,20 +35,22 @@ from gptserve.backends.cpu.language.vectors import (
 
 
 def scratch_words(head_room: int, score_stride: int) -> int:
-    """One head being placed; then, for each row of a tile, its query, result, total and scores."""
+    """Room for one head that is being normalised, and for each tile row's query, result, total and scores."""
     return head_room + TILE_ROWS * (2 * head_room + score_stride) + PANEL
 
 
 @kernel
 def store_kv(state: Record, op: Record, span: Record, head: int, scratch: Pointer) -> None:
     """Write the span's keys and values for one KV head into its block."""
-    keys = _cached(state, op, span, head, span.position // PANEL)
+    keys = _cached_panels(state, op, span, head, span.position // PANEL)
     values = keys + state.key_depth * PANEL
     size, packed = state.head_size, scratch + state.head_room
     for row in range(span.rows):
         position = span.position + row
         slot, qkv = position % PANEL, floats(op.source) + (span.row + row) * op.source_stride
-        _place(state, qkv + (state.heads + head) * size, op.bias, position, scratch, packed, state.paired)
+        _norm_and_rotate(
+            state, qkv + (state.heads + head) * size, op.bias, position, scratch, packed, state.paired
+        )
         for word in range(state.key_depth):
             words(keys)[word * PANEL + slot] = words(packed)[word]
 
@@ -81,11 +83,13 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
         for q in range(count):
             row, query_head = (first + q) // group, head * group + (first + q) % group
             query = floats(op.source) + ((span.row + row) * op.source_stride + query_head * size)
-            _place(state, query, op.weight, span.position + row, scratch, queries + q * room, state.narrow)
+            _norm_and_rotate(
+                state, query, op.weight, span.position + row, scratch, queries + q * room, state.narrow
+            )
 
         for block in range(blocks):
-            keys = _cached(state, op, span, head, block)
-            following = _cached(state, op, span, head, (block + 1) % blocks)
+            keys = _cached_panels(state, op, span, head, block)
+            following = _cached_panels(state, op, span, head, (block + 1) % blocks)
             ahead = following + (value_offset if block + 1 == blocks else 0)
             out = scores + block * PANEL
             multiply(
@@ -94,14 +98,14 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
             )  # fmt: skip
 
         for q in range(count):
-            totals[q] = _soften(state, scores + q * stride, span.position + (first + q) // group + 1, known)
+            totals[q] = _softmax(state, scores + q * stride, span.position + (first + q) // group + 1, known)
 
         for block in range(blocks):
-            tokens = min(PANEL, known - block * PANEL)  # never read a slot that holds stale values
+            tokens = min(PANEL, known - block * PANEL)  # The later slots hold stale values.
             depth = ceil_div(tokens, 2) if state.paired else tokens
             weights = scores + block * (PANEL // 2 if state.narrow else PANEL)
-            values = _cached(state, op, span, head, block) + value_offset
-            following = _cached(state, op, span, head, min(block + 1, blocks - 1)) + value_offset
+            values = _cached_panels(state, op, span, head, block) + value_offset
+            following = _cached_panels(state, op, span, head, min(block + 1, blocks - 1)) + value_offset
             for index in range(state.value_panels):
                 out, offset = results + index * PANEL, index * value_words
                 start, start_stride = (out, room) if block else (zeros, 0)
@@ -120,7 +124,7 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
 
 
 @kernel
-def _cached(state: Record, op: Record, span: Record, head: int, index: int) -> Pointer:
+def _cached_panels(state: Record, op: Record, span: Record, head: int, index: int) -> Pointer:
     """One KV head's panels in the `index`th block of the span's sequence."""
     block = ints(state.lists)[span.blocks + index]
     return floats(state.pool) + (
@@ -129,7 +133,7 @@ def _cached(state: Record, op: Record, span: Record, head: int, index: int) -> P
 
 
 @kernel
-def _place(
+def _norm_and_rotate(
     state: Record, head: Pointer, norm: int, position: int, spare: Pointer, target: Pointer, narrow: bool
 ) -> None:
     """Normalise and rotate a query or key head as the model asks, and write it with zeros after it."""
@@ -151,7 +155,7 @@ def _place(
 
 
 @kernel
-def _soften(state: Record, scores: Pointer, visible: int, known: int) -> Float32:
+def _softmax(state: Record, scores: Pointer, visible: int, known: int) -> Float32:
     """Replace scores by unnormalised weights, which are zero from `visible` on. Returns their sum."""
     peaks, sums = splat(-math.inf), splat(0.0)
     for at in range(0, visible, LANES):

@@ -6,20 +6,21 @@ from gptserve.backends.cpu.language.primitives import Pointer, Record, ceil_div,
 from gptserve.backends.cpu.language.target import LANES, PANEL
 from gptserve.backends.cpu.language.vectors import Vector, exp, fma, load, maximum, store, store_at
 
-BAND_ROWS = 192  # rows in a task: their inputs stay in cache while the panels stream past
-LOOK_AHEAD = 1024  # words
-SMALL_LAYER = 1 << 17  # words
+# These three are estimates from the sizes of caches. Each changes the speed, and none changes a result.
+BAND_ROWS = 192  # A task has at most this many rows, whose inputs stay in cache while the panels stream past.
+PREFETCH_WORDS = 1024  # A lone tile prefetches 4 KiB ahead of itself.
+SMALL_LAYER_WORDS = 1 << 17  # Each core's own cache can hold a layer of 512 KiB.
 
 
 @kernel
 def band_count(state: Record, op: Record, rows: int) -> int:
     """For a small layer, a band for each thread: it costs less to share weights than to exchange rows."""
-    small = op.panels * op.depth * PANEL <= SMALL_LAYER and rows >= 8 * state.threads
+    small = op.panels * op.depth * PANEL <= SMALL_LAYER_WORDS and rows >= 8 * state.threads
     return max(ceil_div(rows, BAND_ROWS), state.threads if small else 0)
 
 
 @kernel
-def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer) -> None:
+def linear_task(state: Record, op: Record, rows: int, task: int, scratch: Pointer) -> None:
     """One panel times one band of rows. A gated panel has LANES gates, then what they multiply."""
     bands, panels = band_count(state, op, rows), op.panels
     band, index = task // panels, task % panels
@@ -28,7 +29,7 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
     panel = floats(op.weight) + index * op.depth * PANEL
     bias = floats(op.bias) + index * PANEL
     gated = op.kind == Kind.LINEAR_ACTIVATE and state.gated
-    width = (LANES if gated else PANEL) // (2 if op.narrow else 1)  # words that it writes in a row
+    width = (LANES if gated else PANEL) // (2 if op.narrow else 1)  # It writes this many words of a row.
 
     # A lone tile is bound by memory, and prefetches just ahead of itself. Several tiles
     # share the fetching of the next panel, so that memory and arithmetic stay busy together.
@@ -37,7 +38,7 @@ def run_linear(state: Record, op: Record, rows: int, task: int, scratch: Pointer
     for tile in range(tiles):
         row = first + band_rows * tile // tiles
         count = first + band_rows * (tile + 1) // tiles - row
-        ahead = panel + (LOOK_AHEAD if tiles == 1 else op.depth * (PANEL + tile * ahead_step))
+        ahead = panel + (PREFETCH_WORDS if tiles == 1 else op.depth * (PANEL + tile * ahead_step))
         for line in range(0, width, LINE):
             for written in range(row, row + count):
                 claim_line(floats(op.target) + (written * op.target_stride + index * width + line))
@@ -78,7 +79,7 @@ def _activate(x: Vector, activation: int) -> Vector:
     if activation == Activation.RELU2:
         return positive * positive
     if activation == Activation.GELU:
-        # The normal distribution's tail, from Abramowitz and Stegun 26.2.17 (error below 1e-7).
+        # This is the normal tail, from Abramowitz and Stegun 26.2.17 (error below 1e-7).
         size = maximum(0.0 - x, x)
         t = 1.0 / fma(size, 0.2316419, 1.0)
         series = fma(

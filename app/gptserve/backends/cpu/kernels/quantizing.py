@@ -1,7 +1,7 @@
 """The int8 format, and the kernels that put weights and inputs into it.
 
 A linear layer computes W x + b as (W * spread) ((x - centre) / spread) + (b + W centre), so an
-input's usual value goes through the exact weights and a loud input is shared between both sides.
+input's usual value goes through the exact weights and a large input is shared between both sides.
 Each side is then rounded in groups of GROUP inputs, each group with its own scale:
 
     a row of inputs   for each group: GROUP_WORDS words, the scale, and where its sums start
@@ -32,9 +32,10 @@ from gptserve.backends.cpu.language.vectors import (
 
 GROUP = 64
 GROUP_WORDS = GROUP // 4
-INPUT_STEP, WEIGHT_STEP = GROUP_WORDS + 2, GROUP_WORDS + 1  # words, and rows of words, for a group
-ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float's low bits
-TINY = 1e-30  # stands for the peak of a group of zeros
+INPUT_STEP = GROUP_WORDS + 2  # A group of inputs takes this many words.
+WEIGHT_STEP = GROUP_WORDS + 1  # A group of weights takes this many rows of words.
+ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
+MIN_PEAK = 1e-30  # This stands for the peak of a group of zeros, so that nothing is divided by zero.
 
 
 @kernel
@@ -44,7 +45,7 @@ def quantize_row(source: Pointer, target: Pointer, size: int, smoothing: Pointer
     factors = smoothing + groups * GROUP
     for group in range(groups):
         first, out = group * GROUP, target + group * INPUT_STEP
-        peaks, sums = splat(TINY), splat(0.0)
+        peaks, sums = splat(MIN_PEAK), splat(0.0)
         for at in range(first, first + GROUP, LANES):
             value = first_lanes(
                 (load(source + at) - load(smoothing + at)) * load(factors + at), size - at, 0.0
@@ -58,7 +59,7 @@ def quantize_row(source: Pointer, target: Pointer, size: int, smoothing: Pointer
             store_low_bytes(out + at // 4, rounded)
             sums = sums + (rounded - ROUNDER)
         total = lane_sum(sums)
-        out[GROUP_WORDS] = peak * np.float32(1 / 127) + total * np.float32(0)  # so that a NaN stays one
+        out[GROUP_WORDS] = peak * np.float32(1 / 127) + total * np.float32(0)  # A NaN must stay a NaN.
         words(out)[GROUP_WORDS + 1] = -WEIGHT_OFFSET * np.int32(max(np.float32(-127 * GROUP), total))
 
 
@@ -71,7 +72,7 @@ def quantize_panel(op: Record, index: int, spare: Pointer) -> None:
     for group in range(groups):
         for lane in range(0, PANEL, LANES):
             bias = floats(op.bias) + (index * PANEL + lane)
-            peaks, centred = splat(TINY), splat(0.0)
+            peaks, centred = splat(MIN_PEAK), splat(0.0)
             for offset in range(GROUP):
                 at = group * GROUP + offset
                 if at >= op.size:

@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from gptserve.backends.cpu.kernels.quantizing import quantize_row
-from gptserve.backends.cpu.kernels.records import Format, Kind, draw_at
+from gptserve.backends.cpu.kernels.records import Format, Kind, spec_at
 from gptserve.backends.cpu.language.primitives import Float32, Pointer, Record, floats, ints, kernel, words
 from gptserve.backends.cpu.language.target import LANES, PANEL
 from gptserve.backends.cpu.language.vectors import first_lanes, fma, lane_sum, load, splat, store_at
 
 
 @kernel
-def run_row(state: Record, op: Record, row: int, scratch: Pointer) -> None:
-    source_row = draw_at(state.draws, row).row if op.kind == Kind.PICK else row
+def compute_row(state: Record, op: Record, row: int, scratch: Pointer) -> None:
+    source_row = spec_at(state.specs, row).row if op.kind == Kind.PICK else row
     source = floats(op.source) + source_row * op.source_stride
     target = floats(op.target) + row * op.target_stride
     if op.kind == Kind.EMBED:

@@ -1,11 +1,11 @@
-"""Picks a token from a row of logits without sorting it. Rows are padded with minus infinity."""
+"""Samples a token from a row of logits without sorting it. Rows are padded with minus infinity."""
 
 import math
 
 import numpy as np
 
 from gptserve.backends import noise
-from gptserve.backends.cpu.kernels.records import adjustment_at, draw_at, pick_at
+from gptserve.backends.cpu.kernels.records import adjustment_at, result_at, spec_at
 from gptserve.backends.cpu.kernels.rowwise import copy
 from gptserve.backends.cpu.language.primitives import (
     Float32,
@@ -31,56 +31,56 @@ from gptserve.backends.cpu.language.vectors import (
 )
 from gptserve.backends.interface import NO_TOKEN
 
-GROUP = 16 * LANES  # logits that one vector of peaks stands for
+GROUP = 16 * LANES  # One vector of peaks stands for this many logits.
 LOWEST = float(np.finfo(np.float32).min)
 
 token_hash = kernel(noise.token_hash)
 
 
 def scratch_words(size: int) -> int:
-    """Adjusted logits, candidates' values, their ids, and a spare row."""
+    """Room for the adjusted logits, the candidates' values, their ids, and a spare row."""
     return 4 * (size + 2 * LANES)
 
 
 @kernel
-def run_sampler(state: Record, op: Record, row: int, scratch: Pointer) -> None:
-    draw = draw_at(state.draws, row)
-    pick = pick_at(state.picks, draw.pick)
+def sample(state: Record, op: Record, row: int, scratch: Pointer) -> None:
+    spec = spec_at(state.specs, row)
+    result = result_at(state.results, spec.result)
     size = ceil_div(op.size, LANES) * LANES
     values = scratch + (size + LANES)
     ids, spare = words(values + (size + LANES)), values + 2 * (size + LANES)
     logits = raw = floats(op.source) + row * op.source_stride
 
-    if draw.adjustment_count or draw.allowed >= 0:
+    if spec.adjustment_count or spec.allowed >= 0:
         logits = scratch
         copy(raw, logits, size, False)
-        for index in range(draw.adjustment_count):
-            change = adjustment_at(state.lists + 4 * draw.adjustments, index)
+        for index in range(spec.adjustment_count):
+            change = adjustment_at(state.lists + 4 * spec.adjustments, index)
             old = logits[change.token]
             logits[change.token] = (old / change.penalty if old > 0 else old * change.penalty) + change.shift
-        if draw.allowed >= 0:
-            _mask(logits, op.size, ints(state.lists) + draw.allowed)
+        if spec.allowed >= 0:
+            _mask(logits, op.size, ints(state.lists) + spec.allowed)
 
-    count = _keep_top(logits, size, draw.top_k if draw.inverse_temperature else 1, values, ids, spare)
+    count = _keep_top(logits, size, spec.top_k if spec.inverse_temperature else 1, values, ids, spare)
     peak = _peak(values, count)
     if not math.isfinite(peak):
-        pick.token = NO_TOKEN
+        result.token = NO_TOKEN
         return
-    winner = _race(draw, values, ids, count, peak, spare) if draw.inverse_temperature else 0
-    pick.token = ids[winner] if draw.forced == NO_TOKEN else draw.forced
+    winner = _gumbel_argmax(spec, values, ids, count, peak, spare) if spec.inverse_temperature else 0
+    result.token = ids[winner] if spec.forced == NO_TOKEN else spec.forced
 
-    if draw.logprobs >= 0:
+    if spec.logprobs >= 0:
         peak = _peak(raw, size)
         log_total = math.log(_odds(raw, size, peak, np.float32(1), spare))
-        pick.logprob = raw[pick.token] - peak - log_total
-        count = _keep_top(raw, size, draw.logprobs, values, ids, spare) if draw.logprobs else 0
-        pick.top_count = min(count, draw.logprobs)
-        for rank in range(pick.top_count):
+        result.logprob = raw[result.token] - peak - log_total
+        count = _keep_top(raw, size, spec.logprobs, values, ids, spare) if spec.logprobs else 0
+        result.top_count = min(count, spec.logprobs)
+        for rank in range(result.top_count):
             best = 0
             for index in range(count):
                 if values[index] > values[best]:
                     best = index
-            pick.top_tokens[rank], pick.top_logprobs[rank] = ids[best], values[best] - peak - log_total
+            result.top_tokens[rank], result.top_logprobs[rank] = ids[best], values[best] - peak - log_total
             values[best] = -math.inf
 
 
@@ -98,7 +98,7 @@ def _keep_top(logits: Pointer, size: int, k: int, values: Pointer, ids: Pointer,
     if k == 0:
         return size
 
-    # k logits at least reach the kth greatest of some peaks, and few more than k do.
+    # At least k logits reach the kth greatest of the groups' peaks, and few more do, so it is a first cutoff.
     peak_count = 0
     for start in range(0, size, GROUP):
         best = splat(-math.inf)
@@ -123,34 +123,35 @@ def _keep_top(logits: Pointer, size: int, k: int, values: Pointer, ids: Pointer,
 
 
 @kernel
-def _race(draw: Record, values: Pointer, ids: Pointer, count: int, peak: Float32, uniforms: Pointer) -> int:
+def _gumbel_argmax(
+    spec: Record, values: Pointer, ids: Pointer, count: int, peak: Float32, uniforms: Pointer
+) -> int:
     """Apply top-p and min-p, and return the index with the greatest odds / noise (see `noise`)."""
-    total = _odds(values, count, peak, draw.inverse_temperature, values)
-    floor = draw.min_p
-    if draw.top_p < 1:
-        floor = max(floor, _cutoff(values, count, max(draw.top_p * total, np.float32(1)), True))
-    key = draw.noise_key
+    total = _odds(values, count, peak, spec.inverse_temperature, values)
+    floor = spec.min_p
+    if spec.top_p < 1:
+        floor = max(floor, _cutoff(values, count, max(spec.top_p * total, np.float32(1)), True))
+    key = spec.noise_key
     for index in range(count):
-        uniforms[index] = np.float32(np.int32(token_hash(key, np.int64(ids[index])) >> 1)) * np.float32(
-            2**-31
-        )
+        bits = np.int32(token_hash(key, np.int64(ids[index])) >> 1)
+        uniforms[index] = np.float32(bits) * np.float32(2**-31)
 
-    winner, record = 0, 1e-30
+    winner, best_score = 0, 1e-30
     for at in range(0, count, LANES):
         # The noise exceeds its uniform, so most tokens are ruled out without a logarithm.
-        if any_at_least(load(values + at), maximum(load(uniforms + at) * (0.999 * record), floor)):
+        if any_at_least(load(values + at), maximum(load(uniforms + at) * (0.999 * best_score), floor)):
             for index in range(at, min(at + LANES, count)):
-                if values[index] >= floor and values[index] >= 0.999 * record * uniforms[index]:
+                if values[index] >= floor and values[index] >= 0.999 * best_score * uniforms[index]:
                     uniform = (token_hash(key, np.int64(ids[index])) + 0.5) / 2**32
                     score = values[index] / -math.log1p(-uniform)
-                    if score > record:
-                        winner, record = index, score
+                    if score > best_score:
+                        winner, best_score = index, score
     return winner
 
 
 @kernel
-def _cutoff(values: Pointer, count: int, target: Float32, weighed: bool) -> Float32:
-    """The greatest floor such that the values at or over it number `target`, or sum to it if `weighed`.
+def _cutoff(values: Pointer, count: int, target: Float32, weighted: bool) -> Float32:
+    """The greatest floor such that the values at or over it number `target`, or sum to it if `weighted`.
 
     It bisects on bit patterns, and is the lowest finite number if no floor will do.
     """
@@ -161,7 +162,7 @@ def _cutoff(values: Pointer, count: int, target: Float32, weighed: bool) -> Floa
         sums = splat(0.0)
         for at in range(0, count, LANES):
             lanes = load(values + at)
-            sums = sums + if_below(lanes, trial, 0.0, lanes if weighed else splat(1.0))
+            sums = sums + if_below(lanes, trial, 0.0, lanes if weighted else splat(1.0))
         if lane_sum(sums) >= target:
             low, floor = middle, trial
         else:

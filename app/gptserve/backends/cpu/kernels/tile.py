@@ -37,10 +37,10 @@ from gptserve.backends.cpu.language.vectors import (
     write,
 )
 
-LINE = 16  # words in a cache line
+LINE = 16  # A cache line has this many words.
 COLUMNS = range(0, PANEL, LANES)
 
-Cells = dict[tuple[int, int], Value]  # by row and column
+Cells = dict[tuple[int, int], Value]  # The keys are (row, column).
 
 
 @kernel
@@ -173,5 +173,5 @@ class _Tile:
         module = self.builder.module
         hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
         name = ir.MDValue(module, [], name=str(len(module.metadata)))
-        name.operands = (name, hint)  # LLVM knows a loop by a node that refers to itself
+        name.operands = (name, hint)  # LLVM knows a loop by a node that refers to itself.
         body.terminator.set_metadata("llvm.loop", name)

@@ -15,7 +15,7 @@ class _BfloatType(ir.HalfType):  # type: ignore[misc]
 
 
 def dot_pairs(builder: Builder, x: Value, weights: Value, total: Value) -> Value:
-    """Only where there is BFLOAT16_DOT."""
+    """Add to each lane of `total` the two products of its bfloat16 pairs. It needs BFLOAT16_DOT."""
     pairs = [builder.bitcast(value, ir.VectorType(_BfloatType(), 2 * LANES)) for value in (x, weights)]
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *pairs)
 
@@ -27,7 +27,7 @@ def dot_bytes(builder: Builder, x: Value, weights: Value, total: Value) -> Value
     if ARM_BYTE_DOT:
         halves = [_sdot(builder, range(at, at + 4), x, weights, total) for at in (0, 4)]
         return builder.shuffle_vector(*halves, WORD_LANES(list(range(LANES))))
-    # Products of 16-bit values, added in pairs: LLVM knows this as one instruction of SSE2 and later.
+    # LLVM turns 16-bit products that are added in pairs into one instruction of SSE2 and later.
     for odd in (False, True):
         products = builder.mul(_widened(builder, x, odd), _widened(builder, weights, odd))
         first, second = (_lanes(builder, products, range(at, 2 * LANES, 2)) for at in (0, 1))

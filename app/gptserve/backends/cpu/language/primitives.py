@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
 from gptserve.backends.cpu.language.target import PREFETCH_LOCALITY
+from gptserve_model import arithmetic
 
 # These exist only inside compiled code. The names are for the reader.
 Pointer: TypeAlias = Any
@@ -125,6 +126,4 @@ def atomic_add(builder: Builder, pointer: Value, value: Value) -> Value:
     return builder.sext(builder.atomic_rmw("add", pointer, value, "acq_rel"), I64)
 
 
-@kernel
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+ceil_div = kernel(arithmetic.ceil_div)

@@ -7,10 +7,10 @@ FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else conf
 _HAS = set(FEATURES.split(","))
 _AVX512 = "+avx512f" in _HAS
 
-LANES = 16 if _AVX512 else 8  # floats in a vector; on ARM, a vector is two registers
-PANEL = 2 * LANES  # output columns in a weight panel, and tokens in a KV block
-TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters of the registers
-BYTE_TILE_ROWS = 6  # int8 keeps two sums for each output
+LANES = 16 if _AVX512 else 8  # A vector has this many floats. On ARM, it is two registers.
+PANEL = 2 * LANES  # A weight panel has this many output columns, and a KV block this many tokens.
+TILE_ROWS = 12 if _AVX512 else 6  # TILE_ROWS x PANEL sums take three quarters of the registers.
+BYTE_TILE_ROWS = 6  # int8 keeps two sums for each output.
 
 # LLVM's 2 is L2, where more fetches can be under way on Intel's cores. AMD's stream a little faster into L1.
 PREFETCH_LOCALITY = 3 if "+sse4a" in _HAS else 2
@@ -19,7 +19,7 @@ PREFETCH_LOCALITY = 3 if "+sse4a" in _HAS else 2
 # Without one it stays float32, and the weights are widened as they are read.
 BFLOAT16_DOT = _AVX512 and "+avx512bf16" in _HAS
 
-# Four-byte dot products. Every variant, the portable one too, gives the same integers.
+# Every four-byte dot product, the portable one too, gives the same integers.
 X86_BYTE_DOT = ("+avx512vnni" if _AVX512 else "+avxvnni") in _HAS
 ARM_BYTE_DOT = "+dotprod" in _HAS
-WEIGHT_OFFSET = 128 if X86_BYTE_DOT else 0  # that instruction wants one side unsigned
+WEIGHT_OFFSET = 128 if X86_BYTE_DOT else 0  # That instruction wants one side unsigned.

@@ -21,6 +21,8 @@ BYTE_LANES = ir.VectorType(ir.IntType(8), LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
+    """Numba's type for LANES floats that are held in registers."""
+
     def can_convert_from(self, _: Any, other: Any) -> Any:
         return Conversion.safe if isinstance(other, types.Float) else None
 
@@ -213,10 +215,10 @@ def lane_max(builder: Builder, value: Value) -> Value:
 @emitter(VECTOR, VECTOR)
 def exp(builder: Builder, x: Value) -> Value:
     """To about one part in ten million, for x <= 88. Exactly 0 below -87."""
-    rounder = FLOAT_LANES(1.5 * 2**23 + 127)  # adding this leaves a biased exponent in the low bits
+    rounder = FLOAT_LANES(1.5 * 2**23 + 127)  # Adding this leaves a biased exponent in the low bits.
     biased = multiply_add(builder, x, FLOAT_LANES(1.4426950408889634), rounder)
     twos = builder.fsub(biased, rounder)
-    rest = multiply_add(builder, twos, FLOAT_LANES(-0.693359375), x)  # log 2, in two parts
+    rest = multiply_add(builder, twos, FLOAT_LANES(-0.693359375), x)  # log 2 is in two parts, for precision.
     rest = multiply_add(builder, twos, FLOAT_LANES(2.1219444e-4), rest)
     series = FLOAT_LANES(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):

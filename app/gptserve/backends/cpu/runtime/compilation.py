@@ -22,6 +22,7 @@ from numba.core.serialize import dumps
 from gptserve.backends.cpu.kernels.replay import YIELD_SYMBOL, replay
 from gptserve.backends.cpu.language.primitives import INT, OPTIONS
 from gptserve.backends.cpu.runtime.kernel_cache import read_kernels, write_kernels
+from gptserve_model import arithmetic
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def _cache_key() -> str:
     processor = cpu_target.target_context.codegen().magic_tuple()
     digest = hashlib.sha256(repr((processor, numba.__version__, llvmlite.__version__, sys.version)).encode())
     cpu = Path(__file__).parents[1]
-    for source in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]):
+    # Kernels also compile the tables' layouts and the noise from the folder above, and the shared arithmetic.
+    for source in [*sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]), Path(arithmetic.__file__)]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:32]

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-ALIGNMENT = 256  # bytes; also the slack after an array, for vector loads that run past its end
-SLAB = 64 << 20
+from gptserve_model.arithmetic import round_up
 
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+ALIGNMENT_BYTES = 256  # As much is left spare after an array, for vector loads that reach past its end.
+SLAB_BYTES = 64 << 20  # Small arrays share a mapping, so that they can share huge pages.
 
 
 def address(array: NDArray[Any] | None) -> int:
@@ -30,10 +28,10 @@ class Arena:
         self._used = 0
 
     def zeros(self, count: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        size = round_up(count * np.dtype(dtype).itemsize, ALIGNMENT) + ALIGNMENT
+        size = round_up(count * np.dtype(dtype).itemsize, ALIGNMENT_BYTES) + ALIGNMENT_BYTES
         if not self._slabs or self._used + size > len(self._slabs[-1]):
-            slab = mmap.mmap(-1, max(size, SLAB), access=mmap.ACCESS_COPY)
-            with suppress(AttributeError, OSError):  # Linux only; huge pages make streaming faster
+            slab = mmap.mmap(-1, max(size, SLAB_BYTES), access=mmap.ACCESS_COPY)
+            with suppress(AttributeError, OSError):  # Huge pages stream faster, but only Linux has this.
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._slabs.append(slab)
             self._used = 0

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from gptserve.backends.cpu.kernels.quantizing import GROUP
 from gptserve.backends.cpu.kernels.records import OP, Format, Kind
 from gptserve.backends.cpu.language.target import BFLOAT16_DOT, PANEL
-from gptserve.backends.cpu.runtime.memory import Arena, address, round_up
+from gptserve.backends.cpu.runtime.memory import Arena, address
 from gptserve.backends.cpu.weights.packing import Floats, Packed, depth_of
 from gptserve.backends.interface import Capacity
+from gptserve_model.arithmetic import round_up
 from gptserve_model.config import ModelConfig
 from gptserve_model.transformer import forward
 
@@ -21,8 +22,8 @@ class Buffer(NamedTuple):
 
     rows: Floats  # [rows, stride in words]
     size: int
-    picked: bool  # a row for each draw, not for each token
-    narrow: bool = False  # holds bfloat16
+    picked: bool  # It has only the rows that are sampled from.
+    narrow: bool = False  # It holds bfloat16.
 
 
 class Program(NamedTuple):
@@ -30,7 +31,7 @@ class Program(NamedTuple):
 
     ops: NDArray[np.void]
     logits: Buffer
-    inputs: dict[str, Buffer]  # of each linear layer, if they were asked for
+    inputs: dict[str, Buffer]  # Each linear layer's input is kept here, if calibration asked for it.
     weights: Packed
     arena: Arena
 
@@ -45,6 +46,8 @@ def record(config: ModelConfig, weights: Packed, capacity: Capacity, keep_inputs
 
 
 class Recorder:
+    """Gives each operation of the forward pass its buffers, and appends it to the table."""
+
     def __init__(self, config: ModelConfig, weights: Packed, capacity: Capacity, keep_inputs: bool) -> None:
         self._config, self._weights, self._capacity = config, weights, capacity
         self._arena = Arena()
@@ -114,7 +117,7 @@ class Recorder:
         """Every layer uses the same buffer for the same role."""
         narrow = operand and self._narrow
         if (role, picked) not in self._buffers:
-            # An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+            # A row is an odd number of cache lines, so that a tile's rows fall in different cache sets.
             stride = round_up(depth_of(size, narrow), GROUP) + 16
             rows = self._capacity.samples if picked else self._capacity.step_tokens
             self._buffers[role, picked] = self._arena.zeros(rows * stride).reshape(rows, stride)

@@ -12,41 +12,41 @@ class WorkerPool:
     def __init__(self, state_address: int, threads: int) -> None:
         self._address, self._closed = state_address, False
         self._failure: BaseException | None = None
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
-        self._helpers: list[threading.Thread] = []
+        self._wakeups = [threading.Event() for _ in range(threads - 1)]
+        self._workers: list[threading.Thread] = []
         for thread in range(1, threads):
-            helper = threading.Thread(
-                target=self._help, args=(thread,), name=f"gptserve-cpu-{thread}", daemon=True
+            worker = threading.Thread(
+                target=self._work, args=(thread,), name=f"gptserve-cpu-{thread}", daemon=True
             )
             try:
-                helper.start()
+                worker.start()
             except RuntimeError:
                 self.close()
                 raise GptserveError(
                     f"the system refused to start {threads} threads; lower --threads"
                 ) from None
-            self._helpers.append(helper)
+            self._workers.append(worker)
 
     def __len__(self) -> int:
-        return len(self._helpers)
+        return len(self._workers)
 
-    def wake(self, helpers: int) -> None:
+    def wake(self, workers: int) -> None:
         if self._failure:
             raise RuntimeError("a CPU worker thread failed") from self._failure
-        for alarm in self._alarms[:helpers]:
-            if not alarm.is_set():
-                alarm.set()
+        for wakeup in self._wakeups[:workers]:
+            if not wakeup.is_set():
+                wakeup.set()
 
     def close(self) -> None:
         self._closed = True
-        for alarm, helper in zip(self._alarms, self._helpers, strict=False):
-            alarm.set()
-            helper.join()
+        for wakeup, worker in zip(self._wakeups, self._workers, strict=False):
+            wakeup.set()
+            worker.join()
 
-    def _help(self, thread: int) -> None:
-        alarm = self._alarms[thread - 1]
-        while alarm.wait():
-            alarm.clear()
+    def _work(self, thread: int) -> None:
+        wakeup = self._wakeups[thread - 1]
+        while wakeup.wait():
+            wakeup.clear()
             if self._closed:
                 return
             try:

@@ -13,24 +13,27 @@ from torch.nn import functional as F
 from gptserve.backends.cpu.kernels.quantizing import GROUP_WORDS, WEIGHT_STEP
 from gptserve.backends.cpu.kernels.records import Format
 from gptserve.backends.cpu.language.target import LANES, PANEL, WEIGHT_OFFSET
-from gptserve.backends.cpu.runtime.memory import Arena, address, round_up
+from gptserve.backends.cpu.runtime.memory import Arena, address
+from gptserve_model.arithmetic import ceil_div, round_up
 from gptserve_model.config import ModelConfig
 from gptserve_model.weights import Readable, Weights
 
 Floats = NDArray[np.float32]
-TABLES = ("positions.weight", "rotary")  # have two axes, but are no linear layers
+TABLES = ("positions.weight", "rotary")  # These have two axes, but are not linear layers.
 
 
 class Linear(NamedTuple):
+    """One linear layer, as panels of PANEL output columns."""
+
     panels: NDArray[np.int32]  # [outputs / PANEL, depth, PANEL] words
-    bias: Floats  # in the panels' order
+    bias: Floats  # It is in the panels' order.
     format: Format
     shape: tuple[int, int]  # outputs, inputs
     gated: bool = False
-    smoothing: Floats | None = None  # for int8: each input's centre, and 1 / its spread
+    smoothing: Floats | None = None  # For int8, this has each input's centre, and 1 / its spread.
 
     def fields(self) -> dict[str, int]:
-        """Of an operation that reads it."""
+        """The fields of an operation that reads this layer."""
         where = {"weight": address(self.panels), "bias": address(self.bias)}
         return where | {"panels": len(self.panels), "depth": self.panels.shape[1], "format": self.format}
 
@@ -61,11 +64,11 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    """All copies, since the model's own tensors may be mapped from a file that will change."""
+    """A model's packed weights. All are copies, since its tensors may be mapped from a file that changes."""
 
-    embedding: Linear  # packed as a linear layer is, so that a tied head shares it
+    embedding: Linear  # It is packed as a linear layer is, so that a tied head shares it.
     linears: dict[str, Linear]
-    floats: dict[str, Floats]  # norms and position tables
+    floats: dict[str, Floats]  # These are the norms and the position tables.
 
     @property
     def read_back(self) -> Readable:
@@ -104,14 +107,14 @@ def pack_linear(config: ModelConfig, weights: Weights, name: str, paired: bool, 
 
 def depth_of(inputs: int, paired: bool) -> int:
     """The words that `inputs` values take."""
-    return -(-inputs // 2) if paired else inputs
+    return ceil_div(inputs, 2) if paired else inputs
 
 
 def _panels(arena: Arena, matrix: Tensor, paired: bool) -> NDArray[np.int32]:
     outputs, depth = round_up(len(matrix), PANEL), depth_of(matrix.shape[1], paired)
     array = arena.zeros(outputs * depth, np.int32).reshape(-1, depth, PANEL)
     target = torch.from_numpy(array)
-    step = max(1, 8192 // matrix.shape[1])  # panels at a time, so that the conversions stay in cache
+    step = max(1, 8192 // matrix.shape[1])  # A few panels at a time keep the conversions in cache.
     for index, part in enumerate(matrix.split(step * PANEL)):
         part = part.to(torch.bfloat16 if paired else torch.float32)
         part = F.pad(part, (0, part.shape[1] % 2 if paired else 0, 0, -len(part) % PANEL)).contiguous()
