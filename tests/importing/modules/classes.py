@@ -190,6 +190,66 @@ class AlwaysDrops(Tiny):
         return self.head(x)
 
 
+class PoolsPairs(Tiny):
+    def forward(self, ids):
+        x, partners = self.hidden(ids), (torch.arange(ids.shape[1]) | 1).clamp(max=ids.shape[1] - 1)
+        x = x + x[:, partners]
+        return self.head(x)
+
+
+class LooksAheadLate(Tiny):
+    def forward(self, ids):
+        x = self.hidden(ids)
+        if ids.shape[1] > 40:
+            x = x + x.roll(-1, 1)
+        return self.head(x)
+
+
+class LacksBatchFirst(Tiny):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(WIDTH, WIDTH)
+
+    def forward(self, ids):
+        x = self.lstm(self.hidden(ids))[0]
+        return self.head(x)
+
+
+class TakesARoot(Tiny):
+    def forward(self, ids):
+        x = self.hidden(ids).sqrt()
+        return self.head(x)
+
+
+class Broken(Tiny):
+    def forward(self, ids):
+        return self.plain(ids) * {}["scale"]
+
+
+class Headless(Tiny):
+    def forward(self, ids):
+        return self.hidden(ids)
+
+
+class WithRotation(Tiny):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rotation", torch.randn(WIDTH, WIDTH) / 4)
+
+    def forward(self, ids):
+        return self.head(self.hidden(ids) @ self.rotation)
+
+
+class InsistsOnBfloat16(Tiny):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gains", torch.rand(WIDTH).bfloat16())
+
+    def forward(self, ids):
+        assert self.gains.dtype == torch.bfloat16
+        return self.head(self.hidden(ids) * self.gains)
+
+
 def built(kind):
     torch.manual_seed(0)
     return kind()

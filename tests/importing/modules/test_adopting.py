@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -40,13 +42,92 @@ def test_the_module_is_left_as_it_was_found():
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"),
+    ("kind", "cause", "code"),
     [
-        (classes.Unmasked, "is not causal"),
-        (classes.MixesRows, "mixes the rows"),
-        (classes.AlwaysDrops, "other logits each time"),
+        (classes.Unmasked, "is not causal", "attended = F.scaled_dot_product_attention"),
+        (classes.PoolsPairs, "is not causal", "x = x + x[:, partners]"),
+        (classes.LooksAheadLate, "is not causal", "x = x + x.roll(-1, 1)"),
+        (classes.MixesRows, "mixes the rows", "x = x - x.mean(0)"),
+        (classes.LacksBatchFirst, "mixes the rows", "x = self.lstm(self.hidden(ids))[0]"),
+        (classes.AlwaysDrops, "other logits each time", "x = F.dropout("),
+        (classes.TakesARoot, "not numbers", "x = self.hidden(ids).sqrt()"),
+        (classes.Broken, "raised KeyError", 'return self.plain(ids) * {}["scale"]'),
     ],
 )
-def test_a_module_that_cannot_generate_is_refused(kind, cause):
-    with pytest.raises(ModelError, match=f"{kind.__name__} .*{cause}"):
+def test_a_refusal_names_the_cause_and_the_line(kind, cause, code):
+    lines = Path(classes.__file__).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if code in line]
+    with pytest.raises(ModelError, match=rf"{kind.__name__} .*{cause}.*classes.py:{number} "):
         language_module(built(kind), CONTEXT)
+
+
+def test_hidden_states_are_not_taken_for_logits():
+    with pytest.raises(ModelError, match=r"returns \[2, 7, 16\], and no logits.*call=lambda"):
+        language_module(built(classes.Headless), CONTEXT)
+
+
+def test_call_says_how_to_get_the_logits():
+    module = built(classes.Headless)
+    lm = language_module(module, CONTEXT, lambda module, ids: module.head(module(ids)))
+    assert_same_distribution(lm.logits(IDS), module.eval().plain(IDS))
+
+
+def test_float32_parameters_are_shared_and_ties_are_kept():
+    module = built(classes.Tiny)
+    module.head.weight = module.tokens.weight
+    stand_in = language_module(module, CONTEXT).module
+    assert stand_in.head.weight is stand_in.tokens.weight
+    assert stand_in.head.weight.data_ptr() == module.head.weight.data_ptr()
+
+
+@pytest.mark.parametrize("kind", [classes.WithRotation, classes.InsistsOnBfloat16])
+def test_a_module_in_bfloat16_is_run_in_float32(kind):
+    module = built(kind).bfloat16()
+    lm = language_module(module, CONTEXT)
+    assert {tensor.dtype for tensor in module.state_dict().values()} == {torch.bfloat16}
+    exact = built(kind).eval()
+    exact.load_state_dict(module.state_dict())
+    assert_same_distribution(lm.logits(IDS), exact(IDS))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_norm_with_no_epsilon_keeps_that_of_its_own_dtype(dtype):
+    module = built(classes.Tiny).to(dtype)
+    faint = torch.full((1, classes.WIDTH), 2.0**-13)  # Its square is an eighth of float32's epsilon.
+    normed = language_module(module, CONTEXT).module.norm(faint)
+    torch.testing.assert_close(normed, module.norm(faint.to(dtype)).float(), rtol=0.01, atol=0)
+
+
+def test_wrappers_are_taken_off_and_nothing_is_compiled():
+    def refuse(graph, inputs):
+        raise AssertionError
+
+    module = built(classes.Tiny)
+    expected, names = module.eval()(IDS), list(module.state_dict())
+    module.qkv = torch.compile(module.qkv, backend=refuse)
+    module.forward = torch.compile(module.forward, backend=refuse)
+    module.compile(backend=refuse)
+    lm = language_module(torch.nn.DataParallel(torch.compile(module, backend=refuse)).train(), CONTEXT)
+    assert list(lm.module.state_dict()) == names
+    assert_same_distribution(lm.logits(IDS), expected)
+
+
+def test_the_callers_autocast_and_inference_mode_change_nothing():
+    module = built(classes.Tiny)
+    with torch.autocast("cpu"), torch.inference_mode():
+        lm = language_module(module, CONTEXT)
+        logits = lm.logits(IDS)
+    assert_same_distribution(logits, module.eval()(IDS))
+    assert torch.equal(lm.logits(IDS), logits)
+
+
+def test_a_learned_table_of_positions_shows_the_context():
+    assert language_module(built(classes.Tiny)).context == CONTEXT
+    with pytest.raises(ModelError, match="Give context=N"):
+        language_module(built(classes.Recurrent))
+
+
+@pytest.mark.parametrize("context", [CONTEXT + 1, 100_000])
+def test_a_context_that_the_module_cannot_run_is_refused(context):
+    with pytest.raises(ModelError, match=f"cannot run a context of {context:,} tokens.*IndexError"):
+        language_module(built(classes.Tiny), context)

@@ -4,27 +4,28 @@ import torch
 from torch import nn
 
 from gptserve_model.importing.modules.calling import Call
-from gptserve_model.importing.modules.conventions import CannotCall, Found, find_convention
+from gptserve_model.importing.modules.context import check_context, shown_context
+from gptserve_model.importing.modules.conventions import CannotCall, find_convention
 from gptserve_model.importing.modules.stand_in import Copier, SharedWrite, WriteGuard
 from gptserve_model.language_module import LanguageModule
 
 
-def language_module(module: nn.Module, context: int, call: Call | None = None) -> LanguageModule:
+def language_module(
+    module: nn.Module, context: int | None = None, call: Call | None = None
+) -> LanguageModule:
     """A float32 stand-in on the CPU, in eval mode, that is known to be causal. Raises `ModelError` if not.
 
     It shares the parameters that are float32 and on the CPU already, so it sees any later training.
+    The context may be left out if the module proves it.
     """
     with torch.random.fork_rng(devices=[]):
         try:
-            found = _find(module, context, call, share=True)
+            return _adopt(module, context, call, share=True)
         except SharedWrite:
-            found = _find(module, context, call, share=False)
-    caller = found.caller
-    last = caller.last if caller.convention.reading == "last" else None
-    return LanguageModule(caller.module, caller, found.vocab_size, context, last)
+            return _adopt(module, context, call, share=False)
 
 
-def _find(module: nn.Module, context: int, call: Call | None, *, share: bool) -> Found:
+def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: bool) -> LanguageModule:
     """Buffers follow the parameters to float32 if the whole module was converted, and else keep their dtype.
 
     Their values are the same either way, but a class may assert the one or multiply by the other.
@@ -37,7 +38,12 @@ def _find(module: nn.Module, context: int, call: Call | None, *, share: bool) ->
         try:
             with WriteGuard(copier.shared):
                 stand_in.eval()
-                return find_convention(stand_in, context, call)
+                length = context or shown_context(stand_in, call)
+                found = find_convention(stand_in, length, call)
+                check_context(found, length)
         except CannotCall as error:
             errors.append(error)
+        else:
+            last = found.caller.last if found.caller.convention.reading == "last" else None
+            return LanguageModule(stand_in, found.caller, found.vocab_size, length, last)
     raise errors[0]

@@ -55,7 +55,7 @@ def find_convention(module: nn.Module, context: int, call: Call | None = None) -
     """Raises the fault of the plainest convention that runs, or its error if none does."""
     name, errors = type(module).__name__, list[Exception]()
     for layouts, multiple in itertools.product(LAYOUTS, (1, context)):
-        faults: list[tuple[Caller, Fault]] = []
+        faults: list[tuple[Found, Fault]] = []
         for convention in _conventions(module, layouts, multiple, call):
             try:
                 found = _with_reading(module, convention, context, call)
@@ -65,9 +65,12 @@ def find_convention(module: nn.Module, context: int, call: Call | None = None) -
                 continue
             if not fault:
                 return _with_least_padding(found, context, call)
-            faults.append((found.caller, fault))
+            faults.append((found, fault))
         if faults:
-            raise ModelError(f"{name} {explained(*faults[0])}")
+            found, fault = faults[0]
+            raise ModelError(
+                explained(found.caller, found.vocab_size, _probe(found, context).shape[1], fault)
+            )
     raise CannotCall(
         f"{name} gives no logits for a batch of token ids: {described(errors[0])}. "
         + ("`call` must" if call else "Say how to get them with call=lambda module, ids: ..., which must")

@@ -1,6 +1,6 @@
 """Checks that a module can generate text: its logits follow from a row's own earlier tokens alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,12 +15,12 @@ Logits = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a module cannot generate text, with two inputs that show it."""
+    """Why a module cannot generate text."""
 
     cause: str
     advice: str
-    ids: Tensor
-    changed: Tensor  # The logits of the ids that are equal in both should have been equal.
+    is_between_rows: bool = False
+    cut: int = 0  # If it is not causal, the ids from here on changed the logits before.
 
 
 def differs(a: Tensor, b: Tensor, tolerance: float = LEAK) -> bool:
@@ -36,23 +36,23 @@ def fault_of(logits_of: Logits, ids: Tensor, vocab_size: int) -> Fault | None:
     """The first fault that two rows of ids show."""
     logits = logits_of(ids).clone()
     if logits.isnan().any() or not logits.amax(-1).isfinite().all():
-        return Fault("gives logits that are not numbers", "its training may have diverged", ids, ids)
+        return Fault("gives logits that are not numbers", "its training may have diverged")
     if differs(logits, logits_of(ids)):
         advice = "look for a dropout that ignores self.training, or for state that is kept between calls"
-        return Fault("gives other logits each time, even in eval mode", advice, ids, ids)
+        return Fault("gives other logits each time, even in eval mode", advice)
     mixes, advice = "mixes the rows of a batch", "look for a missing batch_first"
     for row in range(2):  # Both ways, since a [time, batch] module mixes only downwards.
         changed = ids.clone()
         changed[1 - row] = (ids[1 - row] + 1) % vocab_size
         if differs(logits[row], logits_of(changed)[row]):
-            return Fault(f"{mixes}: one row changed another's logits", advice, ids, changed)
+            return Fault(f"{mixes}: one row changed another's logits", advice, is_between_rows=True)
     if differs(logits, logits_of(ids.flip(0)).flip(0), RESHAPED_LEAK):
-        return Fault(f"{mixes}: a row's logits depend on its place in the batch", advice, ids, ids)
+        return Fault(f"{mixes}: a row's logits depend on its place in the batch", advice)
     return lookahead_of(logits_of, ids, logits, vocab_size, _cuts(ids.shape[1]))
 
 
 def lookahead_of(
-    logits_of: Logits, ids: Tensor, logits: Tensor, vocab_size: int, cuts: Iterator[int]
+    logits_of: Logits, ids: Tensor, logits: Tensor, vocab_size: int, cuts: Iterable[int]
 ) -> Fault | None:
     """The fault, if the logits before one of the cuts depend on the ids after it."""
     for cut in cuts:
@@ -60,7 +60,7 @@ def lookahead_of(
         changed[:, cut:] = (ids[:, cut:] + 1) % vocab_size
         if differs(logits[:, :cut], logits_of(changed)[:, :cut]):
             cause = "is not causal: changing later tokens changed earlier logits"
-            return Fault(cause, "look for a missing mask", ids, changed)
+            return Fault(cause, "look for a missing mask", cut=cut)
     return None
 
 

@@ -1,0 +1,28 @@
+"""From a `LanguageModule` to what is served: its recorded graph, or else the module itself."""
+
+import logging
+
+from gptserve_model.config import GenerationDefaults
+from gptserve_model.errors import RecordingError
+from gptserve_model.importing.recording.record import record
+from gptserve_model.language_module import LanguageModule
+from gptserve_model.model import Model
+from gptserve_model.module_model import ModuleModel
+from gptserve_model.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def model_of(
+    name: str, lm: LanguageModule, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+) -> Model | ModuleModel:
+    """A `Model` if the module can be recorded. Either may share its tensors with `lm`."""
+    try:
+        recording = record(lm)
+    except RecordingError as error:
+        return ModuleModel(name, lm, tokenizer, defaults, str(error))
+    log.info(
+        "Recorded %s. Over %d tokens, its log-probabilities differ from the module's by at most %.1e.",
+        name, recording.tokens_compared, recording.error,
+    )  # fmt: skip
+    return Model(name, recording.graph, recording.weights, tokenizer, defaults)
