@@ -1,0 +1,44 @@
+"""What the passes from graph to graph have in common."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gptserve.backends.lowering.linears import AnyLinear, biases_of, matrices_of, with_weights
+from gptserve.backends.lowering.tensors import TensorStore
+from gptserve_model.graph.builder import GraphBuilder
+from gptserve_model.graph.graph import Graph
+from gptserve_model.graph.operations import Node
+
+
+def use_counts(graph: Graph) -> Counter[int]:
+    """How often each node is an input. One that is used once can be changed for its reader's sake."""
+    return Counter(source for node in graph.nodes for source in node.inputs)
+
+
+def builder_for(graph: Graph, store: TensorStore) -> GraphBuilder:
+    builder = GraphBuilder(graph.context)
+    builder.tensors = store.specs  # The builder then knows each tensor as soon as the store defines it.
+    return builder
+
+
+def rewrite(graph: Graph, builder: GraphBuilder, add: Callable[[int, Node], int]) -> Graph:
+    """Give `add` each node's old index and the node with its new inputs. It returns the new index.
+
+    Only the logits are kept, so they stand for the final hidden state too.
+    """
+    moved: list[int] = []
+    for index, node in enumerate(graph.nodes):
+        moved.append(add(index, replace(node, inputs=tuple(moved[source] for source in node.inputs))))
+    return builder.finish(moved[graph.logits], moved[graph.logits])
+
+
+def with_rows(node: AnyLinear, rows: NDArray[np.int64], store: TensorStore) -> AnyLinear:
+    """The linear layer that gives only these outputs, in this order."""
+    matrices = [store.rows(matrix, rows) for matrix in matrices_of(node)]
+    biases = [store.new_vector(store.vector(bias)[torch.from_numpy(rows)]) for bias in biases_of(node)]
+    return with_weights(node, matrices, biases)

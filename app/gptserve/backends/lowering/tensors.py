@@ -1,0 +1,67 @@
+"""The tensors of a graph that is being rewritten. Matrices are only described until a backend reads them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gptserve_model.graph.functions import read_view
+from gptserve_model.graph.graph import unused_name
+from gptserve_model.graph.operations import TensorSpec, View
+
+
+class TensorStore:
+    """A model's own tensors, and those that the lowering derives from them."""
+
+    def __init__(self, specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> None:
+        self.specs = dict(specs)
+        self.readers: dict[str, Callable[[], Tensor]] = {name: tensors[name].detach for name in specs}
+        self._wholes: dict[View, View] = {}
+
+    def vector(self, view: View) -> Tensor:
+        return self._read(view).flatten().float()
+
+    def new_vector(self, values: Tensor) -> View:
+        return self._define((values.numel(),), values.flatten().float().detach)
+
+    def rows(self, view: View, rows: NDArray[np.int64]) -> View:
+        """Some rows of a matrix. Neighbouring rows are a view of the same tensor, which keeps a tie."""
+        if np.array_equal(rows, np.arange(view.rows)):
+            return view
+        if len(view.shape) == 2 and (np.diff(rows) == 1).all():
+            return row_range(view, int(rows[0]), len(rows))
+        return self._define((len(rows), view.columns), lambda: self._matrix(view)[torch.from_numpy(rows)])
+
+    def stack(self, views: Sequence[View]) -> View:
+        """One whole matrix with the rows of all of these."""
+        if len(views) == 1:
+            return self.whole_matrix(views[0])
+        shape = (sum(view.rows for view in views), views[0].columns)
+        return self._define(shape, lambda: torch.cat([self._matrix(view) for view in views]))
+
+    def whole_matrix(self, view: View) -> View:
+        """A [rows, columns] tensor of its own. Equal views get the same one, which keeps a tie."""
+        if view not in self._wholes:
+            trainable = self.specs[view.name].trainable
+            self._wholes[view] = self._define((view.rows, view.columns), partial(self._matrix, view), trainable)
+        return self._wholes[view]
+
+    def _define(self, shape: tuple[int, ...], read: Callable[[], Tensor], trainable: bool = True) -> View:
+        name = unused_name(f"lowered {len(self.specs)}", self.specs)
+        self.specs[name], self.readers[name] = TensorSpec(shape, trainable), read
+        return View.whole(name, shape)
+
+    def _read(self, view: View) -> Tensor:
+        return read_view(view, self.readers[view.name]())
+
+    def _matrix(self, view: View) -> Tensor:
+        return self._read(view).reshape(view.rows, view.columns)
+
+
+def row_range(view: View, start: int, count: int) -> View:
+    """A view of neighbouring rows of a matrix with two axes, or of neighbouring elements of a vector."""
+    return replace(view, shape=(count, *view.shape[1:]), offset=view.offset + start * view.strides[0])
