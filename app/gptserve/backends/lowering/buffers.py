@@ -31,6 +31,10 @@ def share_buffers(program: Program) -> Program:
     return replace(program, instructions=instructions, logits=allocator.buffers[program.logits])
 
 
+def _rounds_its_source(matmul: Matmul) -> bool:
+    return matmul.source == matmul.source.buffer.whole and not (matmul.norm or matmul.exact)
+
+
 class _Allocator:
     """A value is the buffer that `ordering` gave it."""
 
@@ -44,14 +48,15 @@ class _Allocator:
         for position, instruction in enumerate(program.instructions):
             self._last_reader |= dict.fromkeys((part.buffer for part in reads(instruction)), position)
             others = reads(instruction)
-            if isinstance(instruction, Matmul) and not (instruction.norm or instruction.exact):
-                if instruction.source == instruction.source.buffer.whole:
-                    others = others[1:]
+            if isinstance(instruction, Matmul) and _rounds_its_source(instruction):
+                others = others[1:]
             self._needs_float32.update(part.buffer for part in others)
         self._last_reader[program.logits] = len(program.instructions)
 
     def assign(self, position: int, instruction: Instruction) -> Instruction:
-        ending = {part.buffer: None for part in reads(instruction) if self._last_reader[part.buffer] == position}
+        ending = {
+            part.buffer: None for part in reads(instruction) if self._last_reader[part.buffer] == position
+        }
         assigned: Instruction
         if isinstance(instruction, RowProgram):
             assigned = self._row_program(position, instruction)
@@ -102,7 +107,9 @@ class _Allocator:
         feeds_matmuls = not local and value not in self._needs_float32
         sort = Buffer("local" if local else value.kind, 0, value.width, feeds_matmuls=feeds_matmuls)
         reusable = self._free[sort] and value != self._logits
-        self.buffers[value] = self._free[sort].pop() if reusable else replace(sort, number=next(self._numbers))
+        self.buffers[value] = (
+            self._free[sort].pop() if reusable else replace(sort, number=next(self._numbers))
+        )
         return self.buffers[value]
 
     def _release(self, value: Buffer) -> None:

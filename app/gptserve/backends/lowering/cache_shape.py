@@ -8,12 +8,12 @@ from gptserve_model.graph.operations import Select
 
 @dataclass(frozen=True)
 class CacheLayer:
-    """One attention layer's keys and values. If it is `windowed`, they are in the pool of window blocks."""
+    """One attention layer's keys and values. If it is `sliding`, they are in the pool of sliding blocks."""
 
     kv_heads: int
     key_size: int
     value_size: int
-    windowed: bool
+    sliding: bool
 
     @property
     def values(self) -> int:
@@ -36,7 +36,7 @@ class CacheShape:
 
     layers: tuple[CacheLayer, ...]
     lagged: dict[int, LaggedFeatures]  # The keys are indices of nodes.
-    window: int | None  # This is the longest window of a windowed layer.
+    window: int | None  # This is the longest window of a sliding layer.
 
     @property
     def lag_width(self) -> int:
@@ -48,9 +48,9 @@ def cache_shape(graph: Graph) -> CacheShape:
     for node in graph.layers.values():
         _, keys, values = (graph.widths[source] // node.kv_heads for source in node.inputs)
         # A longer window would save little memory, and would make the prefix cache miss more often.
-        windowed = node.window is not None and node.window <= graph.context // 2
-        layers.append(CacheLayer(node.kv_heads, keys, values, windowed))
-        if windowed and node.window:
+        sliding = node.window is not None and node.window <= graph.context // 2
+        layers.append(CacheLayer(node.kv_heads, keys, values, sliding))
+        if sliding and node.window:
             windows.append(node.window)
     return CacheShape(tuple(layers), _lagged_features(graph), max(windows, default=None))
 

@@ -103,7 +103,7 @@ class _Folder:
         return node
 
     def _split_linears(self, index: int, node: Select) -> int:
-        """Give each linear layer that the select reads a layer of its own, with just the rows that it reads."""
+        """Read, in place of each linear layer, a new one that has just the rows which the select wants."""
         old = self._graph.nodes[index]
         assert isinstance(old, Select)
         old_features, features = features_of(old), features_of(node)

@@ -23,7 +23,7 @@ from gptserve_model.graph.operations import (
 
 @dataclass(frozen=True)
 class FusedMatmul:
-    """Linear layers of one input, whose rows are stacked, and what is done around them. All are node indices."""
+    """Linear layers of one input, whose rows are stacked, and what is done around them, as node indices."""
 
     linears: tuple[int, ...]
     result: int | None = None  # This is the last fused node. If there is none, each layer is a result.
@@ -118,7 +118,7 @@ class _Fuser:
 
 
 def _routers_and_gates(graph: Graph) -> set[int]:
-    """The linear layers whose few outputs choose experts or scale many features, so that errors there spread."""
+    """The linear layers whose few outputs choose experts or scale many features, which spreads errors."""
     routed = [node.inputs[0] for node in graph.nodes if isinstance(node, Route)]
     broadcast = [
         source

@@ -23,7 +23,9 @@ def lower(model: Model, interleaved: bool) -> Lowered:
     graph = arrange_rotary_pairs(graph, store, interleaved)
     graph = _with_whole_tensors(graph, store)
     program = share_buffers(order_instructions(graph, store, interleaved))
-    return Lowered(program, {name: store.readers[name] for name in program.graph.tensors}, _roundable(program))
+    return Lowered(
+        program, {name: store.readers[name] for name in program.graph.tensors}, _roundable(program)
+    )
 
 
 def _with_whole_tensors(graph: Graph, store: TensorStore) -> Graph:
@@ -52,7 +54,8 @@ def _roundable(program: Program) -> frozenset[str]:
     matmuls = [matmul for matmul in program.instructions if isinstance(matmul, Matmul)]
     names = {name for matmul in matmuls for name in matmul.matrices}
     for node in graph.nodes:
-        if isinstance(node, Lookup) and graph.tensors[node.table.name].trainable:
-            if not isinstance(graph.nodes[node.inputs[0]], Positions):
+        if isinstance(node, Lookup):
+            by_position = isinstance(graph.nodes[node.inputs[0]], Positions)
+            if graph.tensors[node.table.name].trainable and not by_position:
                 names.add(node.table.name)
     return frozenset(names - {name for matmul in matmuls if matmul.exact for name in matmul.matrices})

@@ -105,13 +105,16 @@ class _Orderer:
         linears = [node for index in indices if isinstance(node := self._nodes[index], AnyLinear)]
         matrices = [store.stack(views) for views in zip(*map(matrices_of, linears), strict=True)]
         parts = [
-            [store.vector(bias) for bias in biases_of(node)] or [torch.zeros(outputs_of(node))] * len(matrices)
+            [store.vector(bias) for bias in biases_of(node)]
+            or [torch.zeros(outputs_of(node))] * len(matrices)
             for node in linears
         ]
         biases = [store.new_vector(torch.cat(vectors)) for vectors in zip(*parts, strict=True)]
         start = 0
         for index, node in zip(indices, linears, strict=True):
-            own = ([row_range(view, start, outputs_of(node)) for view in views] for views in (matrices, biases))
+            own = (
+                [row_range(view, start, outputs_of(node)) for view in views] for views in (matrices, biases)
+            )
             self._nodes[index] = with_weights(node, *own)
             start += outputs_of(node)
         return tuple(view.name for view in matrices), tuple(view.name for view in biases)
@@ -128,7 +131,9 @@ class _Orderer:
         before = self._instructions[-1]
         projected = (
             isinstance(before, Matmul)
-            and all(isinstance(self._nodes[source], AnyLinear) and self._uses[source] == 1 for source in sources)
+            and all(
+                isinstance(self._nodes[source], AnyLinear) and self._uses[source] == 1 for source in sources
+            )
             and before.choices is None
             and all(part.buffer == before.target for part in slices)
             and [part.start for part in slices] == [0, queries.width, queries.width + keys.width]
@@ -144,7 +149,7 @@ class _Orderer:
         self._place(index, target.whole)
 
     def _steps_on_heads(self, index: int, head_size: int) -> tuple[int, list[Norm | Rotary]]:
-        """The norm and the rotation that attention can do itself, in order, and the node that they start from."""
+        """The node to start from, and then the norm and the rotation that attention can do itself."""
         steps: list[Norm | Rotary] = []
         while self._uses[index] == 1:
             node = self._nodes[index]
@@ -211,7 +216,7 @@ class _Orderer:
 
     def _load_lag(self, rows: Rows, source: int, lag: int) -> Slice:
         kept = self._cache.lagged[source]
-        # Another thread may have the earlier token's row, so its store must be in an instruction that has ended.
+        # Another thread may have the earlier token's row, so the instruction that stores it must have ended.
         if any(step.operation == StoreLag(kept.offset) for step in self._steps):
             self._close_row_program()
         return self._step(rows, LoadLag(kept.offset, lag), [], kept.width)

@@ -159,7 +159,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Lowered:
-    """A program with its tensors. They refer to the model's own weights, so drop them once they are packed."""
+    """A program with its tensors. They keep the model's own weights alive, so drop them after packing."""
 
     program: Program
     tensors: Readable  # Most are computed when they are read, so that only one at a time takes memory.

@@ -44,7 +44,9 @@ def arrange_rotary_pairs(graph: Graph, store: TensorStore, interleaved: bool) ->
     return rewrite(graph, builder, add)
 
 
-def _orders_for(graph: Graph, uses: Counter[int], attention: Attention, interleaved: bool) -> dict[int, Order]:
+def _orders_for(
+    graph: Graph, uses: Counter[int], attention: Attention, interleaved: bool
+) -> dict[int, Order]:
     """The new order of a head's features in each node from the two linear layers to the attention."""
     head_size = graph.widths[attention.inputs[0]] // attention.heads
     path, turned = [], set()
@@ -56,7 +58,10 @@ def _orders_for(graph: Graph, uses: Counter[int], attention: Attention, interlea
             path.append(index)
             if isinstance(node, Linear):
                 break
-            if isinstance(node, Rotary) and (node.head_size, node.interleaved) == (head_size, not interleaved):
+            if isinstance(node, Rotary) and (node.head_size, node.interleaved) == (
+                head_size,
+                not interleaved,
+            ):
                 turned.add(node.table.columns)
             elif not (isinstance(node, Norm) and node.size % head_size == 0):
                 return {}

@@ -47,7 +47,9 @@ class TensorStore:
         """A [rows, columns] tensor of its own. Equal views get the same one, which keeps a tie."""
         if view not in self._wholes:
             trainable = self.specs[view.name].trainable
-            self._wholes[view] = self._define((view.rows, view.columns), partial(self._matrix, view), trainable)
+            self._wholes[view] = self._define(
+                (view.rows, view.columns), partial(self._matrix, view), trainable
+            )
         return self._wholes[view]
 
     def _define(self, shape: tuple[int, ...], read: Callable[[], Tensor], trainable: bool = True) -> View:
