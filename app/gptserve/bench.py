@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from gptserve.backends.interface import Ceilings, kv_values_per_token
+from gptserve.backends.interface import Ceilings
+from gptserve.backends.lowering.cache_shape import cache_shape
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion
-from gptserve_model.weights import weight_shapes
 
 PROMPT_TOKENS, NEW_TOKENS = 60, 128  # This is the load that docs/performance.md reports on.
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
@@ -35,13 +35,13 @@ class Bench:
 
     def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
         self._engine, self._ceilings = engine, ceilings
-        room = min(engine.model.config.context, engine.runner.capacity.tokens)
+        room = min(engine.model.context, engine.runner.capacity.tokens)
         self.prompt_tokens = max(1, min(PROMPT_TOKENS, room // 3))
         self.new_tokens = max(1, min(NEW_TOKENS, room - self.prompt_tokens))
         self._started = 0
         self._text: list[int] = []  # Prompts are cut from the model's own writing, which needs no tokenizer.
         while len(self._text) < 4 * self.prompt_tokens:
-            request = self._prepare([self._started % engine.model.config.vocab_size], temperature=1)
+            request = self._prepare([self._started % engine.model.vocab_size], temperature=1)
             engine.submit(request)
             self._text += engine.wait_for(request).token_ids
 
@@ -75,7 +75,7 @@ class Bench:
 
     def _send(self, events: "SimpleQueue[tuple[Request, float]]", times: dict[Request, list[float]]) -> None:
         """No two prompts begin alike, so that the prefix cache does not help."""
-        size, at = self._engine.model.config.vocab_size, self._started % (3 * self.prompt_tokens)
+        size, at = self._engine.model.vocab_size, self._started % (3 * self.prompt_tokens)
         prompt = [self._started % size, self._started // size % size, *self._text[at:]][: self.prompt_tokens]
         sent = time.perf_counter()
         request = self._prepare(prompt, temperature=0.8)
@@ -99,11 +99,11 @@ class Bench:
 
     def _needs_of_a_token(self, batch: int) -> tuple[float, float]:
         """Bytes read and operations done for each new token, with its share of the prompt's."""
-        config, value = self._engine.model.config, VALUE_BYTES[self._engine.runner.dtype]
-        shapes = weight_shapes(config)
-        layers = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("layers."))
-        head, rows = config.vocab_size * config.width, 1 + self.prompt_tokens / self.new_tokens
-        kv_values = kv_values_per_token(config) * (self.prompt_tokens + self.new_tokens / 2)
-        read = (layers + head) * value / batch + kv_values * max(2, value)  # int8 keeps its KV in bfloat16.
-        attention = kv_values * (config.heads // config.kv_heads)
-        return read, 2 * (layers * rows + head + attention)
+        cost, runner = self._engine.model.cost, self._engine.runner
+        if cost is None or runner.graph is None:
+            return math.nan, math.nan  # What a module reads and computes is not known.
+        value, rows = VALUE_BYTES[runner.dtype], 1 + self.prompt_tokens / self.new_tokens
+        keys = self.prompt_tokens + self.new_tokens / 2
+        kv_values = cache_shape(runner.graph).kv_values * keys
+        read = (cost.layers + cost.head) * value / batch + kv_values * max(2, value)  # int8 has bfloat16 KV.
+        return read, 2 * (cost.layers * rows + cost.head + cost.attention_per_key * keys)

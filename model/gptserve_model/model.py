@@ -11,6 +11,7 @@ from torch import Tensor
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.from_config import graph_of
+from gptserve_model.graph.cost import TokenCost, token_cost
 from gptserve_model.graph.graph import Graph, unused_name
 from gptserve_model.graph.operations import Constant, Elementwise, TensorSpec, View
 from gptserve_model.tokenizers.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class ModelInfo:
     heads: tuple[int, ...]  # Each attention layer has its own count. A model with no graph has none.
     tokenizer: Tokenizer | None  # Without one, prompts and answers are token ids.
     defaults: GenerationDefaults
+    cost: TokenCost | None = None  # A model with no graph has none.
     config: Any = None  # TEMPORARY
 
     def __post_init__(self) -> None:
@@ -81,6 +83,7 @@ class Model:
             heads,
             self.tokenizer,
             self.defaults,
+            token_cost(graph),
             self.architecture,
         )
 

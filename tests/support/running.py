@@ -52,10 +52,11 @@ def interpreted(backend):
 def all_logits(runner, tokens, chunk=32):
     """The logits after each token, computed `chunk` tokens at a time in blocks that are out of order."""
     blocks = list(range(runner.capacity.blocks_for(len(tokens))))[::-1]
+    sliding_blocks = blocks if runner.capacity.sliding else ()
     parts = []
     for at in range(0, len(tokens), chunk):
         part = tokens[at : at + chunk]
-        runner.step([Chunk(part, at, blocks, [GREEDY] * len(part))])
+        runner.step([Chunk(part, at, blocks, [GREEDY] * len(part), (), sliding_blocks)])
         parts.append(runner.logits())
     return np.concatenate(parts)
 

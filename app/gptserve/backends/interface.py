@@ -1,7 +1,7 @@
 """The interface between the engine and a backend, and the plain data that crosses it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.arithmetic import ceil_div
-from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
+from gptserve_model.graph.graph import Graph
 from gptserve_model.weights import Readable
 
 NO_TOKEN = -1  # This is sampled when no logit is both finite and allowed.
 MIN_SAMPLES = 16  # Even with --max-batch 1, a step has this many rows of logits for guesses and scoring.
+# If memory is short, the sliding pool gets this share of the blocks that it would have in a single pool,
+# and the rest of its memory lengthens the main pool. It is a compromise between many requests and long ones.
+SLIDING_SHARE = 0.75
 
 # A change to one token's logit: it is moved toward minus infinity by `penalty` (divided if it
 # is positive, multiplied if not), and then `shift` is added.
@@ -49,6 +52,9 @@ class Chunk(NamedTuple):
     # the token that it sampled before. All runs of a step stay inside the context, or else all its chunks are
     # whole cropped windows that move equally far.
     run_keys: Sequence[int] = ()
+    # These are its blocks in the sliding pool, if there is one. They line up with `blocks`, and reach as far
+    # as this step does. One that is wholly behind the window of its first token may be anyone's.
+    sliding_blocks: Sequence[int] = ()
 
 
 class SampledToken(NamedTuple):
@@ -57,6 +63,23 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
+
+
+class BlockBytes(NamedTuple):
+    """The size of a block in the main pool, and in the pool for layers that see only a sliding `window`."""
+
+    main: int
+    sliding: int = 0
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class SlidingPool:
+    """The second KV pool, from which a request holds only the blocks that its newest tokens can see."""
+
+    window: int
+    blocks: int
+    cache_blocks: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,6 +92,7 @@ class Capacity:
     step_tokens: int
     cache_blocks: int = 0  # The pool's use may grow this far only to keep prefixes. 0 turns the cache off.
     run_rows: int = 0  # The runs of one step may compute this many rows. It is 0 if the backend has no runs.
+    sliding: SlidingPool | None = None
 
     @property
     def samples(self) -> int:
@@ -83,13 +107,23 @@ class Capacity:
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
 
+    def blocks_in_window(self, window: int) -> int:
+        """The most blocks that one token's window can touch."""
+        return self.blocks_for(window - 1) + 1
+
+    def pool_bytes(self, block_bytes: BlockBytes) -> int:
+        return (
+            self.blocks * block_bytes.main
+            + (self.sliding.blocks if self.sliding else 0) * block_bytes.sliding
+        )
+
     @classmethod
     def plan(
         cls,
-        config: ModelConfig,
+        context: int,
         settings: RunnerSettings,
         block_size: int,
-        block_bytes: int,
+        block_bytes: BlockBytes,
         step_tokens: int,
         lazy_pool: bool = False,
     ) -> "Capacity":
@@ -97,21 +131,33 @@ class Capacity:
 
         A `lazy_pool` takes memory only as it is used, so old prefixes may fill only a part of it.
         """
-        if settings.kv_memory < block_bytes:
+        main, sliding, window = block_bytes
+        if settings.kv_memory < main + sliding:
             raise GptserveError(
-                f"--kv-memory is too small: one block of this model takes {block_bytes} bytes"
+                f"--kv-memory is too small: one block of this model takes {main + sliding} bytes"
             )
-        blocks = min(
-            settings.max_batch * ceil_div(config.context, block_size), settings.kv_memory // block_bytes
-        )
-        cached = max(1, settings.prefix_cache_memory // block_bytes) if lazy_pool else blocks
+        full_batch = settings.max_batch * ceil_div(context, block_size)
+
+        def blocks_in(memory: int, size: int) -> int:
+            return min(full_batch, memory // size) if size else full_batch
+
+        def cache_blocks(size: int) -> int:
+            share = settings.prefix_cache_memory // (2 if main and sliding else 1)
+            return (max(1, blocks_in(share, size)) if lazy_pool else full_batch) * settings.prefix_cache
+
+        blocks = blocks_in(settings.kv_memory, main + sliding)
         step_tokens = max(step_tokens, 2 * settings.max_batch, MIN_SAMPLES)
-        return cls(block_size, blocks, settings.max_batch, step_tokens, cached * settings.prefix_cache)
-
-
-def kv_values_per_token(config: ModelConfig) -> int:
-    """The numbers that the KV cache holds for a token: a key and a value for each layer and KV head."""
-    return 2 * config.layers * config.kv_heads * config.head_size
+        capacity = cls(block_size, blocks, settings.max_batch, step_tokens, cache_blocks(main))
+        if window is None:
+            return capacity
+        sliding_blocks, one_window = blocks, capacity.blocks_in_window(window)
+        if blocks > one_window:
+            wanted = settings.max_batch * one_window + capacity.blocks_for(step_tokens)
+            sliding_blocks = min(wanted, max(one_window, int(blocks * SLIDING_SHARE)) if main else blocks)
+            blocks = blocks_in(settings.kv_memory - sliding_blocks * sliding, main)
+        return replace(
+            capacity, blocks=blocks, sliding=SlidingPool(window, sliding_blocks, cache_blocks(sliding))
+        )
 
 
 class Ceilings(NamedTuple):
@@ -133,7 +179,8 @@ class Runner(Protocol):
     capacity: Capacity
     batch_invariant: bool  # A row's result is the same to the bit, whatever else is in its step.
     draft_pays: bool  # A draft from `make_draft` is expected to speed this model up.
-    read_back: Readable  # These are the weights as they are served. Any thread may read them.
+    graph: Graph | None  # It computes the same logits from `read_back`. A module has none.
+    read_back: Readable  # These are the tensors as they are served. Any thread may read them.
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         """Compute and store the chunks' KV, and return a token for each spec and each run key, in order."""

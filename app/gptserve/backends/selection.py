@@ -69,7 +69,11 @@ def choose_dtype(model: Model, device: str, settings: RunnerSettings) -> DtypeNa
     if device != "cpu":
         usable[torch.float16] = "float16"
     if settings.dtype == "auto":
-        stored = {tensor.dtype for tensor in model.weights.values()}
+        # Vectors and computed tables are served in float32 whatever the dtype, so only matrices count.
+        matrices = [
+            name for name, spec in model.graph.tensors.items() if spec.trainable and len(spec.shape) > 1
+        ]
+        stored = {model.weights[name].dtype for name in matrices}
         return usable.get(stored.pop(), "float32") if len(stored) == 1 else "float32"
     choices = [*usable.values(), *(["int8"] if device == "cpu" and settings.backend == "auto" else [])]
     if settings.dtype not in choices:

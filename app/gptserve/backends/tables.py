@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gptserve.backends.interface import ADJUSTMENT, Capacity, Chunk, SampledToken
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.arithmetic import ceil_div, round_up
-from gptserve_model.config import ModelConfig
+from gptserve_model.graph.graph import Graph
 
 WORD, KEY = np.dtype(np.int32), np.dtype(np.int64)
 COUNTS = np.dtype([("rows", WORD), ("chunks", WORD), ("spans", WORD), ("specs", WORD)])
@@ -20,7 +20,8 @@ SPAN = np.dtype(
         ("row", WORD),
         ("rows", WORD),
         ("position", WORD),
-        ("blocks", WORD),  # The chunk's block table begins here in `lists`.
+        # The chunk's block i is at `blocks + i` in `lists`, and its sliding block i at `blocks - 1 - i`.
+        ("blocks", WORD),
         ("wanted", WORD),  # This many of its last rows have a spec.
         ("last", WORD),  # This is 1 if no later span of this step reads its KV.
     ]
@@ -70,12 +71,12 @@ class Layout(NamedTuple):
     words: int
 
     @classmethod
-    def plan(cls, config: ModelConfig, capacity: Capacity, rows: int, span_rows: int) -> "Layout":
+    def plan(cls, graph: Graph, capacity: Capacity, rows: int, span_rows: int) -> "Layout":
         sequences, specs = min(rows, capacity.sequences), min(rows, capacity.samples)
         spans = min(rows, 2 * sequences + rows // span_rows)
         # At worst, each spec brings a whole block table, an adjustment for every token, and a mask.
-        listed = capacity.blocks_for(config.context)
-        listed += config.vocab_size * words_in(ADJUSTMENT) + ceil_div(config.vocab_size, 32)
+        listed = capacity.blocks_for(graph.context) * (2 if capacity.sliding else 1)
+        listed += graph.vocab_size * words_in(ADJUSTMENT) + ceil_div(graph.vocab_size, 32)
         sizes = {
             "counts": words_in(COUNTS),
             "tokens": rows,
@@ -118,8 +119,11 @@ class StepTables:
         blocks: list[int] = []
         spans, specs = [], []
         scored: list[bool] = []  # This says of each result whether it has log-probabilities.
-        listed = sum(len(chunk.blocks) for chunk in chunks)  # Adjustments and masks follow the block tables.
+        # Adjustments and masks follow the block tables.
+        listed = sum([len(chunk.blocks) + len(chunk.sliding_blocks) for chunk in chunks])
         for chunk in chunks:
+            if chunk.sliding_blocks:
+                blocks += reversed(chunk.sliding_blocks)
             row, position, blocks_at = len(tokens), chunk.position, len(blocks)
             end, spec_count = position + len(chunk.tokens), len(chunk.specs)
             tokens += chunk.tokens

@@ -24,7 +24,6 @@ from gptserve.engine.scheduling.scheduler import Scheduler
 from gptserve.engine.snapshot import EngineSnapshot, Statistics, Status
 from gptserve.engine.time_slicer import TimeSlicer
 from gptserve_model.chat.prompts import ChatPrompts
-from gptserve_model.from_config import graph_of
 from gptserve_model.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -187,7 +186,8 @@ class Engine:
 
     def attention_maps(self, tokens: list[int], layers: list[int], heads: list[int]) -> NDArray[np.float32]:
         """[layer, head, query, key], computed on the caller's thread, outside the engine's steps."""
-        return attention_maps(graph_of(self.model.config), self.runner.read_back, tokens, layers, heads)
+        assert self.runner.graph, "a model with no graph has no layers to ask for"
+        return attention_maps(self.runner.graph, self.runner.read_back, tokens, layers, heads)
 
     @property
     def status(self) -> Status:

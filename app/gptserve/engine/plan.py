@@ -55,7 +55,7 @@ class PlanEntry:
         tokens = request.tokens[start : start + self.count]
         tokens += self.guesses
         run_keys = request.answer.sampler.run_keys(self.run) if self.run else ()
-        return Chunk(tokens, self.position, request.blocks, self.specs, run_keys)
+        return Chunk(tokens, self.position, request.blocks, self.specs, run_keys, request.sliding_blocks)
 
     def new_tokens(self, sampled: list[SampledToken]) -> list[SampledToken]:
         """The part of the runner's result that continues the answer: all up to the first wrong guess."""

@@ -43,6 +43,8 @@ class Request:
 
         self.blocks: list[int] = []
         self.blocks_published = 0  # This many of its first blocks are in the prefix cache.
+        self.sliding_blocks: list[int] = []  # `SlidingKvCache` explains these two.
+        self.first_sliding_block = 0
         self.block_hashes: list[bytes] = []  # They are computed only as far as they were needed.
         self.waiting_since = 0  # This orders the turns at prefill within its group.
 

@@ -303,5 +303,12 @@ def views_of(node: Node) -> list[View]:
     return [value for value in values if isinstance(value, View)]
 
 
+def matrices_of(node: Node) -> tuple[View, ...]:
+    """The views that a node multiplies its input by."""
+    if isinstance(node, Linear):
+        return (node.matrix,)
+    return node.matrices if isinstance(node, ExpertLinear) else ()
+
+
 def reads_other_tokens(node: Node) -> bool:
     return isinstance(node, Attention) or (isinstance(node, Select) and any(span.lag for span in node.spans))

@@ -3,18 +3,17 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptserve.backends.interface import Capacity, SampledToken
+from gptserve.backends.interface import Capacity, SampledToken, SlidingPool
 from gptserve.engine.decoding.answer import Answer, Prompt
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request, RequestGroup
 from gptserve.engine.results import Completion
 from gptserve.engine.scheduling.scheduler import Scheduler
-from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.config import GenerationDefaults
 from gptserve_model.model import ModelInfo
 
 CONTEXT, BLOCK = 12, 4
-SIZES = dict.fromkeys(["width", "layers", "heads", "kv_heads", "head_size", "mlp_width"], 1)
-INFO = ModelInfo("none", ModelConfig(vocab_size=64, context=CONTEXT, **SIZES), None, GenerationDefaults())
+INFO = ModelInfo("none", 64, CONTEXT, (), None, GenerationDefaults())
 OPTIONS = GenerationOptions(seed=0)
 
 
@@ -131,17 +130,13 @@ class Simulation:
             request = entry.request
             assert 0 < entry.count <= request.window_length - entry.position
             assert request.window_start + entry.position <= request.first_wanted
-            window = request.tokens[-CONTEXT:][: chunk.position] + chunk.tokens
-            for position in range(len(window)):
-                slot = (chunk.blocks[position // BLOCK], position % BLOCK)
-                if position < chunk.position:
-                    assert before[slot] == window[: position + 1]
-                    continue
-                assert slot not in written
-                written.add(slot)
-                self.slots[slot] = window[: position + 1]
-                for later in range(slot[1] + 1, BLOCK):  # As in the kernels, a write may spoil these.
-                    self.slots[slot[0], later] = None
+            tokens = request.tokens[-CONTEXT:][: chunk.position] + chunk.tokens
+            self.compute("main", chunk.blocks, tokens, chunk.position, CONTEXT, before, written)
+            if sliding := self.capacity.sliding:
+                assert set(chunk.sliding_blocks) <= set(range(sliding.blocks))
+                self.compute(
+                    "sliding", chunk.sliding_blocks, tokens, chunk.position, sliding.window, before, written
+                )
         sampled = [SampledToken(0) for entry in plan.entries for _ in entry.specs]
         for request, output in self.scheduler.commit(plan, sampled, seconds=0):
             if isinstance(output, Completion):
@@ -152,6 +147,18 @@ class Simulation:
         self.computed += sum(entry.count for entry in plan.entries)
         self.steps += 1
         return [(entry.request, entry.count) for entry in plan.entries]
+
+    def compute(self, pool, blocks, tokens, first, window, before, written):
+        for position in range(max(0, first + 1 - window), len(tokens)):
+            block, offset = (pool, blocks[position // BLOCK]), position % BLOCK
+            if position < first:
+                assert before[block, offset] == tokens[: position + 1]
+                continue
+            assert (block, offset) not in written
+            written.add((block, offset))
+            self.slots[block, offset] = tokens[: position + 1]
+            for later in range(offset + 1, BLOCK):  # As in the kernels, a write may spoil these.
+                self.slots[block, later] = None
 
     def finish(self):
         for _ in range(50 * 14 * CONTEXT * 2):
@@ -167,16 +174,17 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(3, 9),
     st.integers(1, 6),
     st.integers(1, 20),
     st.integers(0, 9),
+    st.none() | st.builds(SlidingPool, st.integers(1, 9), st.integers(3, 9), st.integers(0, 9)),
     st.lists(events, min_size=8, max_size=50),
 )
-def test_every_request_finishes_on_its_own_kv(blocks, sequences, step_tokens, cached, script):
-    world = Simulation(Capacity(BLOCK, blocks, sequences, step_tokens, cached))
+def test_every_request_finishes_on_its_own_kv(blocks, sequences, step_tokens, cached, sliding, script):
+    world = Simulation(Capacity(BLOCK, blocks, sequences, step_tokens, cached, sliding=sliding))
     for kind, *values in script:
         if kind == "arrive":
             world.arrive(*values)
@@ -189,6 +197,25 @@ def test_every_request_finishes_on_its_own_kv(blocks, sequences, step_tokens, ca
     world.finish()
     assert not world.scheduler.has_work
     assert world.scheduler.kv_cache.pool.used == 0
+    assert not sliding or world.scheduler.kv_cache.sliding_pool.used == 0
+
+
+def test_sliding_layers_hold_only_their_window_and_still_share_a_prefix():
+    world = Simulation(Capacity(BLOCK, 9, 3, 20, cache_blocks=9, sliding=SlidingPool(2, 6, cache_blocks=6)))
+    first = world.arrive(9, 3, common=9)
+    assert world.step() == [(first, 9)]
+    world.step()
+    assert (len(first.blocks), world.scheduler.kv_cache.sliding_pool.used) == (3, 1)
+    second = world.arrive(10, 1, common=10)
+    assert world.step() == [(first, 1), (second, 2)]
+
+
+def test_a_prefix_whose_window_was_evicted_is_computed_again():
+    world = Simulation(Capacity(BLOCK, 9, 3, 20, cache_blocks=9, sliding=SlidingPool(2, 2, cache_blocks=2)))
+    for token in (1, 2, 1):
+        request = world.arrive(9, 1, token=token)
+        world.finish()
+    assert request.answer.cached_tokens == 0
 
 
 def test_streams_keep_flowing_while_a_prompt_is_chunked():
@@ -232,7 +259,7 @@ def test_old_prefixes_do_not_spread_over_the_pool_and_the_oldest_goes_first():
         return request.answer.cached_tokens
 
     assert [cached(token) for token in range(50)] == [0] * 50
-    assert {block for block, _ in world.slots} == set(range(6))
+    assert {block for (_, block), _ in world.slots} == set(range(6))
     assert [cached(token) for token in (49, 48, 47)] == [8, 8, 4]
 
 

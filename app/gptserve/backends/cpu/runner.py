@@ -14,9 +14,10 @@ from gptserve.backends.cpu.runtime.recorder import record
 from gptserve.backends.cpu.runtime.workspace import BlockShape, Workspace
 from gptserve.backends.cpu.weights.calibration import quantize
 from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, Step
+from gptserve.backends.interface import BlockBytes, Capacity, Ceilings, Chunk, SampledToken, Step
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
 
 # These two are for one thread, which peaks at 115 billion multiply-adds a second in float32 on the machine of
@@ -46,7 +47,9 @@ class CpuRunner:
         config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16.
         block_bytes = 4 * BlockShape.of(config, paired).block_stride
         step_tokens = min(MAX_STEP_TOKENS, STEP_MULTIPLY_ADDS * threads // self._parameters)
-        capacity = Capacity.plan(config, settings, PANEL, block_bytes, step_tokens, lazy_pool=True)
+        capacity = Capacity.plan(
+            config.context, settings, PANEL, BlockBytes(block_bytes), step_tokens, lazy_pool=True
+        )
         check_pool_fits(capacity.blocks * block_bytes)
         self.capacity = replace(
             capacity, run_rows=min(MAX_RUN_ROWS, RUN_MULTIPLY_ADDS * threads // self._parameters)
@@ -59,6 +62,7 @@ class CpuRunner:
             weights = pack(config, stored, paired)
             if dtype == "int8":
                 weights = quantize(config, weights, threads, stored)
+        self.graph: Graph | None = model.graph
         self.read_back = weights.read_back
         with if_memory_runs_out(FOR_BUFFERS):
             self._program = record(config, weights, self.capacity)

@@ -13,10 +13,12 @@ from gptserve.backends.ceilings import measure_with_torch
 from gptserve.backends.cuda.packing import pack
 from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
 from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
-from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, kv_values_per_token
+from gptserve.backends.interface import BlockBytes, Capacity, Ceilings, Chunk, SampledToken
+from gptserve.backends.lowering.cache_shape import cache_shape
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import RESULT, Layout, StepTables, words_in
+from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
 from gptserve_model.transformer import forward
 
@@ -47,11 +49,14 @@ class CudaRunner:
         self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip | None = None
     ) -> None:
         self.device, self.dtype = device, dtype
+        self.graph: Graph | None = model.graph
         config, where, precision = model.config, torch.device(device), getattr(torch, dtype)
         gpu = where.type == "cuda"
         kv_width, group = config.kv_heads * config.head_size, config.heads // config.kv_heads
-        block_bytes = BLOCK_SIZE * kv_values_per_token(config) * precision.itemsize
-        self.capacity = capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
+        block_bytes = BLOCK_SIZE * cache_shape(model.graph).kv_values * precision.itemsize
+        self.capacity = capacity = Capacity.plan(
+            config.context, settings, BLOCK_SIZE, BlockBytes(block_bytes), STEP_TOKENS
+        )
 
         self._sizes = [SMALLEST_BUCKET]
         while self._sizes[-1] < capacity.step_tokens:
@@ -59,7 +64,7 @@ class CudaRunner:
         span_rows = attention_tile(group, config.head_size, precision.itemsize)["QUERIES"] // group
         # A row that overflows spoils its span, which must not reach into a block that others may share.
         span_rows = 1 << span_rows.bit_length() - 1
-        layouts = [Layout.plan(config, capacity, rows, span_rows) for rows in self._sizes]
+        layouts = [Layout.plan(model.graph, capacity, rows, span_rows) for rows in self._sizes]
 
         with if_memory_runs_out(FOR_WEIGHTS):
             weights, self.read_back = pack(model, where, precision)

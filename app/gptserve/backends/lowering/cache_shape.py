@@ -39,6 +39,11 @@ class CacheShape:
     window: int | None  # This is the longest window of a sliding layer.
 
     @property
+    def kv_values(self) -> int:
+        """The numbers that all layers hold for one token."""
+        return sum(layer.values for layer in self.layers)
+
+    @property
     def lag_width(self) -> int:
         return sum(features.width for features in self.lagged.values())
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gptserve.backends.lowering.linears import AnyLinear, outputs_of
-from gptserve.backends.lowering.rewriting import builder_for, rewrite, use_counts, with_rows
+from gptserve.backends.lowering.rewriting import builder_for, rewrite, stacked, use_counts, with_rows
 from gptserve.backends.lowering.tensors import TensorStore, row_range
 from gptserve_model.graph.features import INDEX, LAG, NODE, features_of
 from gptserve_model.graph.graph import Graph
@@ -23,6 +23,7 @@ from gptserve_model.graph.operations import (
     Node,
     Norm,
     Select,
+    Span,
     Tokens,
     View,
 )
@@ -117,7 +118,20 @@ class _Folder:
                 places[rows] = np.arange(len(rows))
                 features[read, NODE] = self.builder.add(with_rows(linear, rows, self._store))
                 features[read, INDEX] = choices * len(rows) + places[outputs]
-        return self.builder.select(features)
+        selected = self.builder.select(features)
+        all_split = all(self._splittable.get(source) for source in old.inputs)
+        return self._join_linears(selected) if all_split else selected
+
+    def _join_linears(self, index: int) -> int:
+        """Linear layers of one input, whole and side by side, are one layer. Heads are often written so."""
+        node, widths = self.builder.nodes[index], self.builder.widths
+        if not isinstance(node, Select):
+            return index
+        linears = [one for source in node.inputs if isinstance(one := self.builder.nodes[source], Linear)]
+        wholes = tuple(Span(place, 0, widths[source]) for place, source in enumerate(node.inputs))
+        if node.spans != wholes or len(linears) < len(wholes) or len({one.inputs for one in linears}) > 1:
+            return index
+        return self.builder.add(stacked(linears, self._store))
 
     def _can_split(self, source: int, outputs: int) -> bool:
         """Whether only selects with no lag read it, and no row of its matrix would be multiplied twice."""

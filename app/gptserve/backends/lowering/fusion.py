@@ -18,6 +18,7 @@ from gptserve_model.graph.operations import (
     Reduce,
     Route,
     Select,
+    matrices_of,
 )
 
 
@@ -106,8 +107,7 @@ class _Fuser:
         node = self._nodes[index]
         if isinstance(node, Linear) and node.matrix in self._tables:
             return index
-        experts = len(getattr(node, "matrices", ()))
-        return node.inputs, experts, index in self._per_token, index in self._exact
+        return node.inputs, len(matrices_of(node)), index in self._per_token, index in self._exact
 
     def _norm_before(self, linear: int) -> int | None:
         """The layer's input, if it is a norm of all features that only such layers read."""

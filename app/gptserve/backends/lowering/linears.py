@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-from gptserve_model.graph.operations import ExpertLinear, Linear, View
+from gptserve_model.graph.operations import ExpertLinear, Linear, View, matrices_of
 
 AnyLinear = Linear | ExpertLinear
-
-
-def matrices_of(node: AnyLinear) -> tuple[View, ...]:
-    return (node.matrix,) if isinstance(node, Linear) else node.matrices
 
 
 def biases_of(node: AnyLinear) -> tuple[View, ...]:

@@ -9,11 +9,10 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
-import torch
 
 from gptserve.backends.lowering.cache_shape import cache_shape
 from gptserve.backends.lowering.fusion import FusedMatmul, fuse_matmuls
-from gptserve.backends.lowering.linears import AnyLinear, biases_of, matrices_of, outputs_of, with_weights
+from gptserve.backends.lowering.linears import AnyLinear, biases_of, outputs_of, with_weights
 from gptserve.backends.lowering.program import (
     Attend,
     Buffer,
@@ -29,11 +28,20 @@ from gptserve.backends.lowering.program import (
     Slice,
     StoreLag,
 )
-from gptserve.backends.lowering.rewriting import use_counts
+from gptserve.backends.lowering.rewriting import stacked, use_counts
 from gptserve.backends.lowering.tensors import TensorStore, row_range
 from gptserve_model.graph.features import INDEX, LAG, NODE, features_at, features_of, select_of
 from gptserve_model.graph.graph import Graph, ancestors
-from gptserve_model.graph.operations import Attention, Constant, Norm, Rotary, Select, Span, views_of
+from gptserve_model.graph.operations import (
+    Attention,
+    Constant,
+    Norm,
+    Rotary,
+    Select,
+    Span,
+    matrices_of,
+    views_of,
+)
 
 
 def order_instructions(graph: Graph, store: TensorStore, interleaved: bool) -> Program:
@@ -101,15 +109,9 @@ class _Orderer:
 
     def _stack(self, indices: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Name a matrix and a bias for each expert, or the one of each that a plain layer has."""
-        store = self._store
         linears = [node for index in indices if isinstance(node := self._nodes[index], AnyLinear)]
-        matrices = [store.stack(views) for views in zip(*map(matrices_of, linears), strict=True)]
-        parts = [
-            [store.vector(bias) for bias in biases_of(node)]
-            or [torch.zeros(outputs_of(node))] * len(matrices)
-            for node in linears
-        ]
-        biases = [store.new_vector(torch.cat(vectors)) for vectors in zip(*parts, strict=True)]
+        stack = stacked(linears, self._store)
+        matrices, biases = matrices_of(stack), biases_of(stack)
         start = 0
         for index, node in zip(indices, linears, strict=True):
             own = (

@@ -5,9 +5,8 @@ import torch
 
 from gptserve.backends.interface import Chunk, Runner, SampleSpec
 from gptserve.backends.reference.runner import sample
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.model import Model
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
 from gptserve_model.weights import Converted
 
 PROBE_TOKENS = 24  # The last is decoded with the narrow tiles, after a prefill with the wide ones.
@@ -21,22 +20,21 @@ class ProbeError(Exception):
 
 def check(runner: Runner, model: Model) -> None:
     """Raise unless the runner's logits and samples agree with plain torch's, in float32 on the CPU."""
-    config = model.config
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=min(PROBE_TOKENS, config.context))
+    graph, tensors = model.for_serving()
+    count = min(PROBE_TOKENS, graph.context, runner.capacity.tokens)
+    tokens = np.random.default_rng(0).integers(graph.vocab_size, size=count)
     with torch.inference_mode():
-        ops = TorchOps(
-            config,
-            Converted(model.serving_weights(), torch.float32),
-            torch.tensor(tokens),
-            torch.arange(len(tokens)),
+        expected = (
+            Interpreter(graph, Converted(tensors, torch.float32), torch.tensor(tokens)).logits().numpy()
         )
-        expected = forward(config, ops).numpy()
 
-    top_k = min(40, config.vocab_size - 1)
+    top_k = min(40, graph.vocab_size - 1)
     spec = SampleSpec(inverse_temperature=1.25, top_k=top_k, top_p=0.95, noise_key=2**62 + 12345, logprobs=0)
     blocks, start = list(range(runner.capacity.blocks_for(len(tokens)))), 0
+    sliding_blocks = blocks if runner.capacity.sliding else []
     for end in range(max(1, len(tokens) - 1), len(tokens) + 1):
-        (result,) = runner.step([Chunk(tokens[start:end].tolist(), start, blocks, [spec])])
+        chunk = Chunk(tokens[start:end].tolist(), start, blocks, [spec], sliding_blocks=sliding_blocks)
+        (result,) = runner.step([chunk])
         logits, usable = runner.logits()[0], np.isfinite(expected[end - 1])
         ours, theirs = (row[usable] - row[usable].mean() for row in (logits, expected[end - 1]))
         error = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-6)

@@ -2,30 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from gptserve.backends.ceilings import measure_with_torch
 from gptserve.backends.interface import (
     NO_TOKEN,
+    BlockBytes,
     Capacity,
     Ceilings,
     Chunk,
     SampledToken,
     SampleSpec,
-    kv_values_per_token,
 )
+from gptserve.backends.lowering.cache_shape import cache_shape
 from gptserve.backends.memory_advice import FOR_POOL, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.noise import token_hash
+from gptserve.backends.reference.paged import PagedInterpreter, PagedSequence
 from gptserve.backends.settings import DtypeName, RunnerSettings
+from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
 from gptserve_model.weights import Readable
 
 # Neither is tuned, since this backend is for checking the others.
@@ -41,23 +41,32 @@ class ReferenceRunner:
 
     def __init__(self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, threads: int):
         self.device, self.dtype = device, dtype
-        self._config = config = model.config
         self._threads = threads
         precision = getattr(torch, dtype)
-        weights = model.serving_weights()
+        self._graph, tensors = model.for_serving()
         with if_memory_runs_out(FOR_WEIGHTS):
-            moved = {tensor: tensor.to(device, precision, copy=True) for tensor in set(weights.values())}
-        self._weights = {name: moved[tensor] for name, tensor in weights.items()}  # Tied weights stay tied.
+            # A table that is not trained may hold integers or angles, which need float32.
+            self._weights = {
+                name: tensors[name].to(device, precision if spec.trainable else torch.float32, copy=True)
+                for name, spec in self._graph.tensors.items()
+            }
+        self.graph: Graph | None = self._graph
         self.read_back: Readable = self._weights
 
-        block_bytes = BLOCK_SIZE * kv_values_per_token(config) * precision.itemsize
-        capacity = Capacity.plan(config, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
+        self._cache = cache = cache_shape(self._graph)
+        block_bytes = BlockBytes(BLOCK_SIZE * (cache.kv_values * precision.itemsize + cache.lag_width * 4))
+        capacity = Capacity.plan(self._graph.context, settings, BLOCK_SIZE, block_bytes, STEP_TOKENS)
         self.capacity = replace(capacity, cache_blocks=0)  # Here a hit would change an answer's last bits.
         if device == "cpu":
-            check_pool_fits(capacity.blocks * block_bytes)
+            check_pool_fits(capacity.pool_bytes(block_bytes))
         with if_memory_runs_out(FOR_POOL):
-            shape = (capacity.tokens, config.layers, 2, config.kv_heads, config.head_size)
-            self.pool = torch.empty(shape, dtype=precision, device=device)
+            self.pool = torch.empty(capacity.tokens, cache.kv_values, dtype=precision, device=device)
+            self._lag_pool = torch.empty(capacity.tokens, cache.lag_width, device=device)
+        parts = self.pool.split([layer.values for layer in cache.layers], dim=1) if cache.layers else ()
+        self._layer_pools = {
+            index: part.unflatten(1, (layer.kv_heads, -1))
+            for index, layer, part in zip(self._graph.layers, cache.layers, parts, strict=True)
+        }
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
@@ -70,9 +79,8 @@ class ReferenceRunner:
         for chunk in chunks:
             known = torch.arange(chunk.position + len(chunk.tokens))
             slots = torch.tensor(chunk.blocks)[known // BLOCK_SIZE] * BLOCK_SIZE + known % BLOCK_SIZE
-            sequences.append(
-                (slice(len(tokens), len(tokens) + len(chunk.tokens)), slots.to(self.pool.device))
-            )
+            rows = slice(len(tokens), len(tokens) + len(chunk.tokens))
+            sequences.append(PagedSequence(rows, slots.to(self.pool.device)))
             tokens += chunk.tokens
             positions += range(chunk.position, len(known))
             picked += range(len(tokens) - len(chunk.specs), len(tokens))
@@ -80,11 +88,12 @@ class ReferenceRunner:
         def ids(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=self.pool.device)
 
-        ops = PagedOps(
-            self._config, self._weights, ids(tokens), ids(positions),
-            pool=self.pool, sequences=sequences, picked=ids(picked),
+        interpreter = PagedInterpreter(
+            self._graph, self._weights, ids(tokens), ids(positions),
+            cache=self._cache, layer_pools=self._layer_pools, lag_pool=self._lag_pool, sequences=sequences,
         )  # fmt: skip
-        self._logits = forward(self._config, ops).float().cpu()
+        (logits,) = interpreter.logits_at([ids(picked)])
+        self._logits = logits.float().cpu()
         specs = [spec for chunk in chunks for spec in chunk.specs]
         return [sample(row, spec) for row, spec in zip(self._logits, specs, strict=True)]
 
@@ -99,33 +108,6 @@ class ReferenceRunner:
 
     def close(self) -> None:
         """There are no threads to stop."""
-
-
-@dataclass(kw_only=True)
-class PagedOps(TorchOps):
-    """Attention through the KV pool, one sequence at a time."""
-
-    pool: Tensor  # [slots, layers, 2, KV heads, size]
-    sequences: list[tuple[slice, Tensor]]  # Each has its rows in the batch, and its slots from position 0.
-    picked: Tensor
-
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        cache, fresh = self.pool[:, layer], torch.stack([k, v]).permute(2, 0, 1, 3)
-        mixed = []
-        for rows, slots in self.sequences:
-            positions = self.positions[rows]
-            cache[slots[-len(positions) :]] = fresh[rows]
-            keys, values = cache[slots].permute(1, 2, 0, 3)  # each [KV heads, positions, size]
-            visible = torch.arange(len(slots), device=q.device) <= positions[:, None]
-            mixed.append(
-                F.scaled_dot_product_attention(
-                    q[:, rows], keys, values, visible, scale=self.config.score_scale, enable_gqa=True
-                )
-            )
-        return torch.cat(mixed, dim=1)
-
-    def pick(self, x: Tensor) -> Tensor:
-        return x[self.picked]
 
 
 def sample(raw: Tensor, spec: SampleSpec) -> SampledToken:

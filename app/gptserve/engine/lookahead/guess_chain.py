@@ -35,7 +35,8 @@ class GuessChain:
         """The last known token and then the guesses, without the `first` of these that the draft has seen."""
         request = self._entry.request
         tokens = [request.tokens[-1], *self.guesses]
-        return Chunk(tokens[first:], self._entry.position + first, request.blocks, self.specs[first:])
+        position, specs = self._entry.position + first, self.specs[first:]
+        return Chunk(tokens[first:], position, request.blocks, specs, (), request.sliding_blocks)
 
     def find_repeat(self) -> tuple[int, int]:
         """The token that followed the longest, latest match of the last few tokens, and the match's length.

@@ -4,8 +4,6 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-from gptserve.backends.interface import Capacity
-
 
 def salt_hash(salt: str) -> bytes:
     """What comes before a request's first block. It uses another hash, so no salt can pose as a prefix."""
@@ -24,12 +22,13 @@ class BlockPool:
     published under a hash that may come again. Cached blocks are evicted least recently used first.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, blocks: int, cache_blocks: int) -> None:
+        """Once `cache_blocks` have been used, a cached block is evicted before an unused one is taken."""
         # A block is published before it is computed, so that prompts which arrive together share the work.
         # This says how many of a published block's tokens are computed so far.
-        self.filled = [0] * capacity.blocks
-        self._capacity = capacity
-        self._references = [0] * capacity.blocks
+        self.filled = [0] * blocks
+        self._blocks, self._cache_blocks = blocks, min(cache_blocks, blocks)
+        self._references = [0] * blocks
         self._touched = 0  # No block from here on was ever used, so on a CPU it has taken no memory.
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -47,7 +46,10 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self._capacity.blocks - self.used
+        return self._blocks - self.used
+
+    def __contains__(self, hash_: bytes) -> bool:
+        return hash_ in self._block_of
 
     def is_held(self, hash_: bytes) -> bool:
         """Whether a request holds this hash's block, so that sharing it would use up no other."""
@@ -57,19 +59,18 @@ class BlockPool:
         """How many of these blocks one release would make available."""
         return sum(self._references[block] == 1 for block in blocks)
 
-    def share(self, hash_: bytes) -> int | None:
-        """Hold the block that was published under this hash, if there is one."""
-        block = self._block_of.get(hash_)
-        if block is not None:
-            self._cached.pop(block, None)
-            self._references[block] += 1
+    def hold(self, hash_: bytes) -> int:
+        """Hold the block that was published under this hash."""
+        block = self._block_of[hash_]
+        self._cached.pop(block, None)
+        self._references[block] += 1
         return block
 
     def allocate(self) -> int:
         """Hold an empty block. One must be available."""
         if self._free:
             block = self._free.pop()
-        elif self._cached and self._touched >= min(self._capacity.cache_blocks, self._capacity.blocks):
+        elif self._cached and self._touched >= self._cache_blocks:
             block, _ = self._cached.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]
         else:

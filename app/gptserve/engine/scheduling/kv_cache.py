@@ -1,5 +1,7 @@
 """Gives each request the KV blocks that its tokens need, sharing those of a prefix that it has in common."""
 
+from collections.abc import Iterable
+
 from gptserve.backends.interface import Capacity
 from gptserve.engine.request import Request
 from gptserve.engine.scheduling.block_pool import BlockPool, block_hash, salt_hash
@@ -9,8 +11,11 @@ class KvCache:
     """The scheduler's side of paged attention: it keeps each request's `blocks`, out of one `BlockPool`."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.pool = BlockPool(capacity)
+        self.pool = BlockPool(capacity.blocks, capacity.cache_blocks)
         self._capacity, self._block_size = capacity, capacity.block_size
+
+    def begin_step(self, running: Iterable[Request]) -> None:
+        """Take back what the last step borrowed. Here nothing is borrowed."""
 
     def blocks_lacking(self, request: Request) -> int:
         """How many more blocks would have to be available before a waiting request could be admitted."""
@@ -24,7 +29,7 @@ class KvCache:
         """
         hashes = self._hashes(request, request.first_wanted)
         # All hits are held first, since allocating a block could evict one of them.
-        hits = [self.pool.share(hash_) for hash_ in hashes]
+        hits = [self.pool.hold(hash_) if hash_ in self.pool else None for hash_ in hashes]
         for hash_, hit in zip(hashes, hits, strict=True):
             block = self.pool.allocate() if hit is None else hit
             request.blocks.append(block)
@@ -44,9 +49,13 @@ class KvCache:
 
     def reserve_ahead(self, request: Request, tokens: int) -> int:
         """Make room for up to this many tokens past the known ones, with no preemption. Returns how many."""
-        reachable = (len(request.blocks) + self.pool.available) * self._block_size
+        reachable = self._reachable_blocks(request) * self._block_size
         tokens = min(tokens, min(reachable, request.context) - request.window_length)
         self._reserve(request, request.window_length + tokens)
+        return self.fit(request, request.window_length, tokens)
+
+    def fit(self, request: Request, position: int, tokens: int) -> int:
+        """How many of these positions, which the request has blocks for, this step can compute."""
         return tokens
 
     def release(self, request: Request) -> None:
@@ -83,11 +92,15 @@ class KvCache:
         for index in self.published_blocks_in(request, position, count):
             self.pool.filled[request.blocks[index]] = min(size, position + count - index * size)
 
+    def _reachable_blocks(self, request: Request) -> int:
+        """The most blocks that the request could hold with no preemption."""
+        return len(request.blocks) + self.pool.available
+
     def _reserve(self, request: Request, tokens: int) -> bool:
-        missing = self._capacity.blocks_for(tokens) - len(request.blocks)
-        if missing > self.pool.available:
+        blocks = self._capacity.blocks_for(tokens)
+        if blocks > self._reachable_blocks(request):
             return False
-        request.blocks.extend(self.pool.allocate() for _ in range(missing))
+        request.blocks.extend(self.pool.allocate() for _ in range(blocks - len(request.blocks)))
         return True
 
     def _drop_blocks(self, request: Request) -> None:

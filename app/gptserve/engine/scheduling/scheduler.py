@@ -15,6 +15,7 @@ from gptserve.engine.plan import Lookahead, Plan, PlanEntry
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, Output, is_last
 from gptserve.engine.scheduling.kv_cache import KvCache
+from gptserve.engine.scheduling.sliding_kv_cache import SlidingKvCache
 from gptserve.engine.scheduling.slow_grammars import SlowGrammars
 
 # These three were set by hand.
@@ -33,7 +34,7 @@ class Scheduler:
         """`threads` may share the work on grammars' masks."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # The oldest comes first.
-        self.kv_cache = KvCache(capacity)
+        self.kv_cache = SlidingKvCache(capacity, capacity.sliding) if capacity.sliding else KvCache(capacity)
         self.preemptions = self.tokens_guessed = self.guesses_accepted = 0
         self._capacity, self._lookaheads = capacity, lookaheads
         self._output_processor = OutputProcessor(threads)
@@ -56,6 +57,7 @@ class Scheduler:
     def plan(self, now: float = 0.0, hurry: Callable[[], bool] = lambda: False) -> Plan:
         """What the next step computes. It has entries whenever there is work. `hurry` goes to look-aheads."""
         self._step += 1
+        self.kv_cache.begin_step(self.running)
         self._grow_running()
         if self.waiting:
             self._admit_waiting()
@@ -204,6 +206,7 @@ class Scheduler:
                 continue
             without_logits = request.first_wanted - request.window_start - span.start
             count = min(len(span), budget, without_logits + 1 + spare_samples)
+            count = self.kv_cache.fit(request, span.start, count)
             spare_samples -= max(0, count - without_logits - 1)
             budget -= count
             for index in self.kv_cache.published_blocks_in(request, span.start, count):

@@ -20,6 +20,7 @@ from gptserve.backends.interface import Capacity, Chunk, SampledToken
 from gptserve.backends.tables import RESULT, Layout, StepTables
 from gptserve_model.arithmetic import ceil_div, round_up
 from gptserve_model.config import ModelConfig
+from gptserve_model.from_config import graph_of
 
 # A worker is woken only for more work than the waking costs. That cost is an estimate.
 MULTIPLY_ADDS_PER_WORKER = 2 * 10**6
@@ -60,7 +61,7 @@ class Workspace:
         paired = weights.embedding.format == Format.PAIRS
         block = BlockShape.of(config, paired)
 
-        layout = Layout.plan(config, capacity, capacity.step_tokens, span_rows=PANEL)
+        layout = Layout.plan(graph_of(config), capacity, capacity.step_tokens, span_rows=PANEL)
         self.tables = StepTables(layout, arena.zeros(layout.words, np.int32))
         self._results = arena.zeros(capacity.samples + capacity.run_rows, RESULT)
         head_room, score_stride = (block.value_panels + 1) * PANEL, round_up(config.context, 32) + 16
