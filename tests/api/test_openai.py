@@ -11,9 +11,8 @@ import torch
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
-from gptserve_model.torch_ops import logits
 from tests.engine.decoding.test_text import sentencepiece_style
-from tests.support.models import random_model, reciting_model
+from tests.support.models import logits, random_model, reciting_model
 from tests.support.running import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of completions
@@ -77,7 +76,7 @@ def test_echo_scores_the_prompt(sdk, length, extra):
         "extra_body": extra,
     }
     (choice,) = sdk.completions.create(**options, max_tokens=1).choices
-    exact = logits(MODEL.config, MODEL.weights, torch.tensor([ids]))[0].log_softmax(-1)
+    exact = logits(MODEL, torch.tensor([ids]))[0].log_softmax(-1)
     scores = choice.logprobs
     assert len(scores.tokens) == len(scores.token_logprobs) == len(scores.top_logprobs) == length + 1
     assert scores.token_logprobs[0] is scores.top_logprobs[0] is None

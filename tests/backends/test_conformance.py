@@ -9,8 +9,7 @@ import torch
 from gptserve.backends.interface import Chunk
 from gptserve.engine.errors import UnavailableError
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.torch_ops import logits
-from tests.support.models import BIASES, LLAMA, authors_model, random_model
+from tests.support.models import BIASES, LLAMA, authors_model, logits, random_model
 from tests.support.running import GREEDY, all_logits, answer, answers, interpreted, open_engine, open_runner
 
 SHAPES = {
@@ -33,8 +32,7 @@ TOKENS = np.random.default_rng(0).integers(0, 67, 100).tolist()
 
 def exact_logits(model, tokens):
     """Whole-sequence attention in float64, with no cache."""
-    weights = {name: tensor.double() for name, tensor in model.weights.items()}
-    return logits(model.config, weights, torch.tensor([tokens]))[0].numpy()
+    return logits(model, torch.tensor([tokens]), torch.float64)[0].numpy()
 
 
 @pytest.mark.parametrize("name", ["learned", "sinusoidal"])

@@ -15,8 +15,7 @@ from gptserve.engine import engine as engine_module
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.errors import GptserveError
-from gptserve_model.torch_ops import logits
-from tests.support.models import LLAMA, random_model
+from tests.support.models import LLAMA, logits, random_model
 from tests.support.running import GPU, answer, open_engine, open_runner, wait_until
 
 CONTEXT = 40
@@ -40,9 +39,7 @@ def test_slide_predicts_from_exactly_the_last_context_tokens(engine, length):
     tokens = list(range(length))
     result = answer(engine, list(tokens), temperature=0, max_new_tokens=50)
     for _ in range(50):
-        tokens.append(
-            int(logits(MODEL.config, MODEL.weights, torch.tensor([tokens[-CONTEXT:]]))[0, -1].argmax())
-        )
+        tokens.append(int(logits(MODEL, torch.tensor([tokens[-CONTEXT:]]))[0, -1].argmax()))
     assert result.token_ids == tokens[length:]
     assert (result.usage.prompt_tokens, result.usage.cropped_tokens) == (length, max(0, length - CONTEXT))
 

@@ -8,9 +8,8 @@ from gptserve.backends.reference.attention_maps import attention_maps
 from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.torch_ops import logits
 from tests.backends.test_conformance import SHAPES
-from tests.support.models import BIASES, LLAMA, random_model
+from tests.support.models import BIASES, LLAMA, logits, random_model
 from tests.support.running import open_engine, open_runner, run_together, serving
 
 TOKENS = np.random.default_rng(0).integers(0, 67, 70).tolist()
@@ -25,9 +24,7 @@ def score(engine, prompts, new_tokens=1):
 
 def test_a_long_prompt_is_scored_a_few_rows_of_logits_at_a_time(backend):
     model, tokens = random_model(**LLAMA, layers=1), TOKENS[:30]
-    exact = logits(model.config, model.weights, torch.tensor([tokens]))[0].log_softmax(-1)[
-        range(29), tokens[1:]
-    ]
+    exact = logits(model, torch.tensor([tokens]))[0].log_softmax(-1)[range(29), tokens[1:]]
     with open_engine(model, backend, max_batch=8) as engine:
         spec_counts, step = [], engine.runner.step
         engine.runner.step = lambda chunks: (

@@ -33,7 +33,7 @@ def rewrite(path, metadata=None, tensors=None):
 
 def test_a_model_survives_a_round_trip(path):
     loaded = load_model(path)
-    assert (loaded.name, loaded.config, loaded.defaults) == ("mine", MODEL.config, MODEL.defaults)
+    assert (loaded.name, loaded.architecture, loaded.defaults) == ("mine", MODEL.architecture, MODEL.defaults)
     assert loaded.tokenizer.encode("béa雪") == MODEL.tokenizer.encode("béa雪")
     torch.testing.assert_close(loaded.weights, MODEL.weights, rtol=0, atol=0)
 
@@ -100,7 +100,7 @@ def test_a_bad_file_is_named_with_its_cause(path, cause):
     ],
 )
 def test_an_absurd_size_is_refused_before_anything_is_built(path, change, named):
-    rewrite(path, {"config": json.dumps(MODEL.config.model_dump() | change)})
+    rewrite(path, {"config": json.dumps(MODEL.architecture.model_dump() | change)})
     with pytest.raises(ModelError, match=named):
         load_model(path)
 
@@ -108,7 +108,7 @@ def test_an_absurd_size_is_refused_before_anything_is_built(path, change, named)
 def test_the_largest_published_sizes_are_allowed():
     llama_405b = {"width": 16384, "layers": 126, "heads": 128, "head_size": 128, "mlp_width": 53248}
     sizes = llama_405b | {"context": 4_194_304, "vocab_size": 262_144}
-    assert ModelConfig(**MODEL.config.model_dump() | sizes).context == 4_194_304
+    assert ModelConfig(**MODEL.architecture.model_dump() | sizes).context == 4_194_304
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused():

@@ -11,8 +11,7 @@ from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.exporting import export_folder
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.torch_ops import logits
-from tests.support.models import BIASES, LLAMA, random_model
+from tests.support.models import BIASES, LLAMA, logits, random_model
 
 TOKENIZER = Tokenizer.from_characters("ab é\n")
 EOS = max(TOKENIZER.ids)
@@ -38,9 +37,9 @@ def test_transformers_gives_the_same_logits_and_tokens(options, tmp_path):
     assert not any(loading.values())
     assert ids[0].tolist() == TOKENIZER.encode(text)
     assert (tokenizer.decode(ids[0]), tokenizer.eos_token_id, theirs.config.eos_token_id) == (text, EOS, EOS)
-    wanted, again = logits(ours.config, ours.weights, ids), load_model(tmp_path)
+    wanted, again = logits(ours, ids), load_model(tmp_path)
     assert (theirs(ids).logits - wanted).abs().max() < 2e-5
-    assert (logits(again.config, again.weights, ids) - wanted).abs().max() < 2e-5
+    assert (logits(again, ids) - wanted).abs().max() < 2e-5
 
 
 @pytest.mark.parametrize(

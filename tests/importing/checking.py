@@ -5,8 +5,8 @@ from safetensors.torch import save_file
 
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
-from gptserve_model.torch_ops import logits
 from tests.importing.homemade import CONTEXT, VOCABULARY
+from tests.support.models import logits
 
 
 def random_ids(seed, size=VOCABULARY, length=CONTEXT):
@@ -26,9 +26,9 @@ def imported(folder, saved, **settings):
 
 def assert_same_model(ours, theirs):
     """On input that the import has not seen."""
-    ids = random_ids(1, ours.config.vocab_size, ours.config.context)
-    weights, wanted = {name: t.double() for name, t in ours.weights.items()}, theirs(ids).detach()
-    assert (logits(ours.config, weights, ids) - wanted).abs().max() < 2e-5 * max(1, wanted.std())
+    ids = random_ids(1, ours.graph.vocab_size, ours.graph.context)
+    wanted = theirs(ids).detach()
+    assert (logits(ours, ids, torch.float64) - wanted).abs().max() < 2e-5 * max(1, wanted.std())
 
 
 def through_source(folder, model, code, name="model.py", **settings):

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from gptserve_model.torch_ops import logits
+from tests.support.models import logits
 
 LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
 SIZES = {
@@ -73,7 +73,6 @@ def edit_json(path, **changes):
 
 
 def assert_same_logits(theirs, ours):
-    ids = torch.arange(ours.config.vocab_size - 100, ours.config.vocab_size)[None]
-    weights = {name: tensor.float() for name, tensor in ours.weights.items()}
+    ids = torch.arange(ours.graph.vocab_size - 100, ours.graph.vocab_size)[None]
     with torch.no_grad():
-        torch.testing.assert_close(logits(ours.config, weights, ids), theirs(ids).logits, rtol=0, atol=2e-4)
+        torch.testing.assert_close(logits(ours, ids), theirs(ids).logits, rtol=0, atol=2e-4)

@@ -6,11 +6,12 @@ import torch
 from safetensors.torch import load_file
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.weights import weight_shapes
+from gptserve_model.weights import Converted, weight_shapes
 
 DATA = Path(__file__).parents[1] / "data"
 LLAMA = {"norm": "rmsnorm", "positions": "rotary", "activation": "silu", "gated": True, "tied": True}
@@ -44,6 +45,11 @@ def reciting_model(script, tokenizer=None, context=64, eos_ids=()):
     weights["positions.weight"] = torch.eye(context)
     weights["head.weight"][ids, range(len(ids))] = 50
     return Model("reciter", config, weights, tokenizer, GenerationDefaults(eos_ids=eos_ids))
+
+
+def logits(model, ids, dtype=torch.float32):
+    """The interpreter's [..., tokens, vocabulary] logits, with no id ruled out."""
+    return Interpreter(model.graph, Converted(model.tensors(), dtype), ids).logits()
 
 
 def authors_model(name):

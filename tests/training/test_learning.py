@@ -12,13 +12,12 @@ import gptserve
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.torch_ops import logits
 from gptserve_model.training import loop
 from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.optimizer import orthogonalise
 from gptserve_model.training.recipe import ARCHITECTURES
 from gptserve_model.training.saving.state import State
-from tests.support.models import random_model
+from tests.support.models import logits, random_model
 from tests.training.fruit import TEXT, WORDS, run
 
 
@@ -58,7 +57,7 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_shape(text_file):
     out, result, reports = run(text_file, shape={}, init=str(base), steps=60, learning_rate=3e-3, batch=16)
     assert reports[0].loss == pytest.approx(before, abs=0.1)
     assert result.validation_loss < before - 0.1
-    assert load_model(out).config == load_model(base).config
+    assert load_model(out).architecture == load_model(base).architecture
     with pytest.raises(GptserveError, match="--layers cannot be changed"):
         run(text_file, "other", init=str(base))
 
@@ -123,7 +122,7 @@ def test_a_score_counts_every_token_once():
     tokenizer, text = Tokenizer.from_characters("abé"), ("abéba" * 5)[:-1]
     model, ids = random_model(tokenizer, context=8), torch.tensor(tokenizer.encode(text))
     total = sum(
-        float(F.cross_entropy(logits(model.config, model.weights, w[None, :-1])[0], w[1:], reduction="sum"))
+        float(F.cross_entropy(logits(model, w[None, :-1])[0], w[1:], reduction="sum"))
         for w in (ids[at : at + 9] for at in range(0, len(ids) - 1, 8))
     )
     score = score_text(model, text, "cpu")

@@ -104,7 +104,7 @@ def test_importing_replaces_another_file_only_when_told_to(tmp_path):
     with pytest.raises(GptserveError, match="--overwrite"):
         import_command("shakespeare", out, overwrite=False)
     import_command("shakespeare", out)
-    assert load_checkpoint(out).config.context == 256
+    assert load_checkpoint(out).architecture.context == 256
     assert list(tmp_path.iterdir()) == [out]
 
 
@@ -271,7 +271,7 @@ def test_one_command_at_a_time_writes_an_output(refusal, text_file, tmp_path, mo
     if refusal:
         monkeypatch.setattr(fcntl, "flock", flock_elsewhere)
     assert train([text_file], out, BRIEF, on_start=start_rivals).step == 4
-    assert load_checkpoint(out).config.width == 32
+    assert load_checkpoint(out).architecture.width == 32
 
 
 @posix

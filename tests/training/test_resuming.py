@@ -97,7 +97,7 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_
         )
         with pytest.raises(GptserveError, match=r"at step 27; .*fruit\.safetensors holds the best"):
             run(text_file, steps=50)
-    assert load_model(text_file.with_suffix(".safetensors")).config.width == 32
+    assert load_model(text_file.with_suffix(".safetensors")).architecture.width == 32
     assert State.load(text_file.with_suffix(".resume")).status.step == 25
 
 

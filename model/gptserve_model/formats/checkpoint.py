@@ -17,8 +17,7 @@ from gptserve_model.storage.files import write_atomically
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights
 
-# A model that a config describes is still written as format 1, which older releases read.
-CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
+FORMATS = CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
 GGUF_ADVICE = "GGUF, which gptserve does not read; give the model that it was made from"
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -31,8 +30,12 @@ def save_checkpoint(model: Model, path: Path) -> None:
 
 def checkpoint_metadata(model: Model) -> dict[str, str]:
     """`model_metadata`, and the version of the format, which marks a file as a checkpoint."""
-    version = CONFIG_FORMAT if isinstance(model.architecture, ModelConfig) else GRAPH_FORMAT
-    return {"gptserve_format": version} | model_metadata(model)
+    return {"gptserve_format": format_of(model)} | model_metadata(model)
+
+
+def format_of(model: Model) -> str:
+    """The oldest format that can hold the model, so that older releases read as much as they can."""
+    return CONFIG_FORMAT if isinstance(model.architecture, ModelConfig) else GRAPH_FORMAT
 
 
 def model_metadata(model: Model) -> dict[str, str]:
@@ -74,8 +77,8 @@ def load_checkpoint(path: Path) -> Model:
     # The file is not mapped, because another program may rewrite it while it is being loaded.
     weights, metadata = read_safetensors(path, mapped=False)
     version = metadata.get("gptserve_format")
-    if version not in (CONFIG_FORMAT, GRAPH_FORMAT):
-        known = f"{CONFIG_FORMAT} and {GRAPH_FORMAT}"
+    if version not in FORMATS:
+        known = " and ".join(FORMATS)
         raise ModelError(f"it has format {version!r} and this gptserve reads {known}; upgrade gptserve")
     return model_from(path.stem, weights, metadata)
 

@@ -2,19 +2,19 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError, TextError
+from gptserve_model.graph.graph import Graph
+from gptserve_model.graph.interpreter import Interpreter
+from gptserve_model.graph.operations import DropoutRates
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import byte_count
-from gptserve_model.torch_ops import NO_DROPOUT, Dropout, TorchOps, logits
-from gptserve_model.transformer import forward
-from gptserve_model.weights import Weights, with_derived
+from gptserve_model.weights import Weights
 
 SAMPLE_TEMPERATURE = 0.8  # Set by hand: a little under 1 keeps a weak model's samples readable.
 BATCH_TOKENS = 2048  # Set by hand, to bound the memory that logits take. A longer window is not split.
@@ -29,39 +29,38 @@ class Score:
     bits_per_byte: float
 
 
-def window_loss(
-    config: ModelConfig, weights: Weights, windows: Tensor, dropout: Dropout = NO_DROPOUT
-) -> Tensor:
+def window_loss(graph: Graph, tensors: Weights, windows: Tensor, dropout: DropoutRates) -> Tensor:
     """The mean loss of predicting each token of [batch, tokens] from those before it."""
-    positions = torch.arange(windows.shape[1] - 1, device=windows.device)
-    predicted = forward(config, TorchOps(config, weights, windows[:, :-1], positions, dropout))
+    predicted = Interpreter(graph, tensors, windows[:, :-1], dropout=dropout).logits()
     return F.cross_entropy(predicted.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
-def mean_loss(config: ModelConfig, stored: Weights, ids: Tensor, context: int) -> float:
+def mean_loss(model: Model, ids: Tensor, context: int) -> float:
     """The loss over every token but the first, in consecutive windows."""
     size = min(context, len(ids) - 1)
     rest = (len(ids) - 1) % size
     groups = [ids.unfold(0, size + 1, size)]
     if rest:
         groups.append(ids[None, -rest - 1 :])
-    return _loss(config, stored, groups)
+    return _loss(model, groups)
 
 
 def spread_loss(model: Model, ids: Tensor, context: int, count: int) -> float:
     """The loss over at most `count` windows, spread evenly."""
     size = min(context, len(ids) - 1)
     windows = ids.unfold(0, size + 1, size)
-    return _loss(model.config, model.weights, [windows[:: math.ceil(len(windows) / count)]])
+    return _loss(model, [windows[:: math.ceil(len(windows) / count)]])
 
 
 @torch.no_grad()
-def _loss(config: ModelConfig, stored: Weights, groups: list[Tensor]) -> float:
-    weights = with_derived(config, stored)
+def _loss(model: Model, groups: list[Tensor]) -> float:
+    graph, tensors = model.graph, model.tensors()
     batches = [
         batch for windows in groups for batch in windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
     ]
-    total = sum(window_loss(config, weights, batch).item() * batch[:, 1:].numel() for batch in batches)
+    total = sum(
+        window_loss(graph, tensors, batch, DropoutRates()).item() * batch[:, 1:].numel() for batch in batches
+    )
     return total / sum(batch[:, 1:].numel() for batch in batches)
 
 
@@ -70,9 +69,10 @@ def sample_text(model: Model, prompt: Tensor, length: int) -> str:
     """`prompt` and a continuation. The noise is the same each time, so samples differ only by training."""
     assert model.tokenizer
     generator = torch.Generator().manual_seed(0)
-    ids = prompt
+    graph, tensors, ids = model.graph, model.tensors(), prompt
     for _ in range(length):
-        scores = logits(model.config, model.weights, ids[None, -model.config.context :])[0, -1].float().cpu()
+        (logits,) = Interpreter(graph, tensors, ids[None, -graph.context :]).logits_at([slice(-1, None)])
+        scores = logits[0, 0].float().cpu()
         noise = torch.empty_like(scores).exponential_(generator=generator).log()
         ids = torch.cat([ids, (scores / SAMPLE_TEMPERATURE - noise).argmax()[None].to(ids.device)])
     return b"".join(map(model.tokenizer.piece, ids.tolist())).decode(errors="replace")
@@ -87,6 +87,6 @@ def score_text(model: Model, text: str, device: str) -> Score:
     if not size:
         raise TextError("the text is too short to score: it needs two tokens or more")
     weights = {name: tensor.to(device, torch.float32) for name, tensor in model.weights.items()}
-    loss = mean_loss(model.config, weights, torch.tensor(ids, device=device), model.config.context)
+    loss = mean_loss(replace(model, weights=weights), torch.tensor(ids, device=device), model.graph.context)
     perplexity = math.exp(min(loss, math.log(sys.float_info.max)))  # A diverged model's would overflow.
     return Score(loss, perplexity, loss * (len(ids) - 1) / size / math.log(2))

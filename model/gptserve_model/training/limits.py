@@ -7,26 +7,23 @@ import math
 
 import torch
 
-from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError
+from gptserve_model.graph.operations import matrices_of
 from gptserve_model.memory import memory_limit
+from gptserve_model.model import Model
 from gptserve_model.training.process_group import ProcessGroup
-from gptserve_model.weights import weight_shapes
 
 BYTES_PER_PARAMETER = 12  # The weight, its gradient and at least one moment are each a float32.
 MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in a step.
 
 
-def check_weights_fit(config: ModelConfig, device: torch.device) -> None:
+def check_weights_fit(parameters: int, device: torch.device) -> None:
     """Refuse a model whose weights, gradients and moments alone would fill the device."""
-    parameters = _parameters(config)
     what = f"training {parameters / 1e6:,.0f}M parameters"
     _check(parameters * BYTES_PER_PARAMETER, device, what, "lower --layers, --width or --context")
 
 
-def check_step_fits(
-    config: ModelConfig, batch: int, context: int, accumulate: int, group: ProcessGroup
-) -> None:
+def check_step_fits(model: Model, batch: int, context: int, accumulate: int, group: ProcessGroup) -> None:
     """Refuse a step that is absurdly large, or whose micro-batch's activations would not fit."""
     if batch * context > MAX_STEP_TOKENS:
         raise GptserveError(
@@ -35,14 +32,12 @@ def check_step_fits(
         )
     tokens = math.ceil(batch // group.size / accumulate) * context
     # The backward pass keeps each linear layer's input, in 2 bytes or more, and the logits in float32.
-    per_token = 2 * config.layers * (3 * config.width + config.mlp_width) + 4 * config.vocab_size
-    needed = _parameters(config) * BYTES_PER_PARAMETER + tokens * per_token
+    graph = model.graph
+    kept = {node.inputs[0] for node in graph.nodes if matrices_of(node)}
+    per_token = 2 * sum(graph.widths[index] for index in kept) + 4 * graph.vocab_size
+    needed = model.parameters * BYTES_PER_PARAMETER + tokens * per_token
     what = f"training this model on {tokens:,} tokens at once"
     _check(needed, group.device, what, "lower --batch or --context, or raise --accumulate")
-
-
-def _parameters(config: ModelConfig) -> int:
-    return sum(map(math.prod, weight_shapes(config).values()))
 
 
 def _check(needed: int, device: torch.device, what: str, advice: str) -> None:

@@ -230,13 +230,13 @@ class Run:
                 log.warning(
                     "The model is no better than it began. Try a lower --learning-rate, or more text."
                 )
-        return mean_loss(best.config, weights, self._validation, self._recipe.context)
+        return mean_loss(best, self._validation, self._recipe.context)
 
     @property
     def _loss_to_beat(self) -> float:
         """That of the model from --init, or else of an even guess."""
         initial_loss = self._state.manifest.initial_loss
-        return math.log(self._state.model.config.vocab_size) if initial_loss is None else initial_loss
+        return math.log(self._state.model.graph.vocab_size) if initial_loss is None else initial_loss
 
     def _quick_loss(self, model: Model) -> float:
         context = self._recipe.context

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from gptserve_model.config import ModelConfig
+from gptserve_model.graph.functions import read_view
+from gptserve_model.training.parameters import Parameters
 from gptserve_model.training.recipe import Recipe
 from gptserve_model.weights import Weights
 
@@ -21,18 +22,15 @@ class Optimizer:
     torch's own Muon takes one matrix at a time, and always in bfloat16, which many CPUs lack.
     """
 
-    def __init__(self, config: ModelConfig, weights: Weights, recipe: Recipe, moments: Weights) -> None:
+    def __init__(self, parameters: Parameters, weights: Weights, recipe: Recipe, moments: Weights) -> None:
         """`moments` is all the state there is. It is filled in if it is empty, and updated in place."""
-        self._weights, self._recipe, self._moments = weights, recipe, moments
-        inner = [name for name, w in weights.items() if name.startswith("layers.") and w.ndim == 2]
-        self._muon = inner if recipe.optimizer == "muon" else []
-        self._adam = [name for name in weights if name not in self._muon]
-        for name, weight in weights.items():
+        self._weights = {name: weights[name] for name in parameters.names}
+        self._recipe, self._moments, self._decayed = recipe, moments, parameters.decayed
+        self._muon = parameters.layer_matrices if recipe.optimizer == "muon" else {}
+        self._adam = [name for name in self._weights if name not in self._muon]
+        for name, weight in self._weights.items():
             for kind in ("mean",) if name in self._muon else ("mean", "square"):
                 moments.setdefault(f"{kind}.{name}", torch.zeros_like(weight))
-        # A fused matrix is orthogonalised as its parts.
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        self._parts = {"qkv": [queries, keys, keys], "mlp_in": [config.mlp_width] * (1 + config.gated)}
 
     @torch.no_grad()
     def step(self, step: int, share: float) -> None:
@@ -43,12 +41,14 @@ class Optimizer:
             self._step_muon(rate, momentum=min(0.95, 0.8 + step / 10_000))
             self._step_adam(self._adam, step, rate * ADAM_RATE_SHARE, 0.0)
         else:
-            self._step_adam([n for n in self._adam if self._weights[n].ndim == 2], step, rate, WEIGHT_DECAY)
-            self._step_adam([n for n in self._adam if self._weights[n].ndim != 2], step, rate, 0.0)
+            self._step_adam([n for n in self._adam if n in self._decayed], step, rate, WEIGHT_DECAY)
+            self._step_adam([n for n in self._adam if n not in self._decayed], step, rate, 0.0)
         for weight in self._weights.values():
             weight.grad = None
 
     def _step_adam(self, names: list[str], step: int, rate: float, decay: float) -> None:
+        if not names:
+            return
         weights = [self._weights[name] for name in names]
         means, squares = ([self._moments[f"{kind}.{name}"] for name in names] for kind in ("mean", "square"))
         steps = list(torch.full((len(names),), float(step), device=weights[0].device))
@@ -59,25 +59,27 @@ class Optimizer:
         )  # fmt: skip
 
     def _step_muon(self, rate: float, momentum: float) -> None:
-        alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for name in self._muon:
+        alike: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for name, matrices in self._muon.items():
             weight, mean = self._weights[name], self._moments[f"mean.{name}"]
-            mean.lerp_(_gradient(weight), 1 - momentum)
-            direction = _gradient(weight).lerp_(mean, momentum)
-            rows = self._parts.get(name.split(".")[2], [len(weight)])
-            for part, part_direction in zip(weight.split(rows), direction.split(rows), strict=True):
-                alike[part.shape].append((part, part_direction))
+            gradient = _gradient(weight)
+            mean.lerp_(gradient, 1 - momentum)
+            direction = gradient.lerp_(mean, momentum)
+            for view in matrices:
+                shape = view.rows, view.columns
+                alike[shape].append((read_view(view, weight), read_view(view, direction).reshape(shape)))
         for (outputs, inputs), pairs in alike.items():
             directions = torch.stack([direction for _, direction in pairs])
             updates = orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
             parts = [part for part, _ in pairs]
+            steps = [update.reshape(part.shape) for part, update in zip(parts, updates, strict=True)]
             torch._foreach_mul_(parts, 1 - rate * WEIGHT_DECAY)
-            torch._foreach_add_(parts, list(updates), alpha=-rate * max(1.0, outputs / inputs) ** 0.5)
+            torch._foreach_add_(parts, steps, alpha=-rate * max(1.0, outputs / inputs) ** 0.5)
 
 
 def _gradient(weight: Tensor) -> Tensor:
-    assert weight.grad is not None
-    return weight.grad
+    """An expert that no token chose has none, which is the same as zeros."""
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import GptserveError, describe
+from gptserve_model.graph.graph import Graph
+from gptserve_model.graph.operations import Dropout, DropoutRates
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
-from gptserve_model.torch_ops import Dropout
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.limits import check_weights_fit
 from gptserve_model.training.settings import Arch, TrainSettings
@@ -84,10 +85,13 @@ class Recipe(BaseModel):
         decay = 1 - progress if self.schedule == "linear" else 0.55 + 0.45 * math.cos(math.pi * progress)
         return min(1.0, (step + 1) / self.warmup_steps) * decay
 
-    def dropout_after(self, epochs: float) -> Dropout:
-        """Dropout only slows learning until the text has been seen several times."""
+    def dropout_after(self, epochs: float, authors: DropoutRates) -> DropoutRates:
+        """The rates that the user gave, or else those of the model's author, or else as much as is needed."""
+        if self.dropout is None and authors != DropoutRates():
+            return authors
+        # Dropout only slows learning until the text has been seen several times.
         share = min(0.2, 0.05 * (epochs // 4)) if self.dropout is None else self.dropout
-        return Dropout(**dict.fromkeys(self.dropout_sites, share))
+        return DropoutRates(**dict.fromkeys(self.dropout_sites, share))
 
 
 def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
@@ -118,11 +122,12 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
         )
     except ValidationError as error:
         raise GptserveError(f"{describe(error)}; see --width, --heads, --layers and --context") from None
-    check_weights_fit(config, device)
+    shapes = weight_shapes(config)
+    check_weights_fit(sum(map(math.prod, shapes.values())), device)
 
     generator = torch.Generator().manual_seed(settings.seed)
     weights = {}
-    for tensor, shape in weight_shapes(config).items():
+    for tensor, shape in shapes.items():
         if tensor.endswith((".bias", "_out.weight")):  # Every block then starts as the identity.
             weights[tensor] = torch.zeros(shape)
         elif tensor.endswith("norm.weight"):
@@ -136,7 +141,7 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
 def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
     """Choose all that `settings` leaves open, for a new model or for fine-tuning."""
     _, _, usual_context, step_tokens = _shape(corpus, device)
-    context = model.config.context
+    context = model.graph.context
     tuning = settings.init is not None
     gpu = device == "cuda"
     if tuning:
@@ -172,10 +177,20 @@ def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: s
         schedule=settings.schedule,
         clip=settings.clip,
         dropout=0.1 if own_dropout and settings.dropout is None else settings.dropout,
-        dropout_sites=own_dropout or ("embedding", "residual"),
+        dropout_sites=own_dropout or _dropout_sites(model.graph, settings),
         bfloat16=settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device)),
         seed=settings.seed,
     )
+
+
+def _dropout_sites(graph: Graph, settings: TrainSettings) -> tuple[str, ...]:
+    """The places that the graph marks. Attention is one if its author used it, or if there is no other."""
+    sites: list[str] = sorted({node.place for node in graph.nodes if isinstance(node, Dropout)})
+    if graph.layers and (graph.dropout.attention or not sites):
+        sites.append("attention")
+    if settings.dropout and not sites:
+        raise GptserveError(f"--dropout cannot be used, because {settings.init} has no place for it")
+    return tuple(sites)
 
 
 def has_bfloat16(device: str) -> bool:

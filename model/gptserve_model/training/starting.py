@@ -9,6 +9,7 @@ from gptserve_model.loading import load_without_options
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits
+from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.process_group import ProcessGroup
 from gptserve_model.training.recipe import SHAPE_FIELDS, has_bfloat16, make_recipe, new_model
 from gptserve_model.training.saving.state import RunStatus, State, state_path
@@ -28,12 +29,14 @@ def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGr
         model = load_without_options(settings.init)
         if model.tokenizer is None:
             raise GptserveError(f"{settings.init} has no tokenizer, so it cannot be trained on text")
+        if not parameters_of(model.graph).names:
+            raise GptserveError(f"{settings.init} has no parameters that training could change")
         corpus = Corpus(sources, settings, model.info)
     else:
         corpus = Corpus(sources, settings)
         model = new_model(out.stem, settings, corpus, group.device)
     recipe = make_recipe(settings, model, corpus, group.device.type, group.size)
-    check_step_fits(model.config, recipe.batch, recipe.context, recipe.accumulate, group)
+    check_step_fits(model, recipe.batch, recipe.context, recipe.accumulate, group)
     status = RunStatus(settings=settings, recipe=recipe, corpus_digest=corpus.digest)
     return State(model, status, moments={}, best={}), corpus
 

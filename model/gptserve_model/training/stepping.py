@@ -10,27 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gptserve_model.config import ModelConfig
-from gptserve_model.torch_ops import Dropout
+from gptserve_model.graph.operations import DropoutRates, ExpertLinear
+from gptserve_model.model import Model
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.evaluation import window_loss
 from gptserve_model.training.optimizer import Optimizer
+from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.process_group import ProcessGroup
 from gptserve_model.training.saving.state import State
-from gptserve_model.weights import Weights, weight_shapes, with_derived
 
 
 class LossModule(nn.Module):
     """The weights as a module, which is what DDP and torch.compile need."""
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, model: Model, trained: list[Tensor]) -> None:
         super().__init__()
-        self.trained = nn.ParameterList(weights.values())
-        self._config = config
-        self._weights = with_derived(config, weights)
+        self.trained = nn.ParameterList(trained)
+        self._graph, self._tensors = model.graph, model.tensors()
 
-    def forward(self, windows: Tensor, dropout: Dropout) -> Tensor:
-        return window_loss(self._config, self._weights, windows, dropout)
+    def forward(self, windows: Tensor, dropout: DropoutRates) -> Tensor:
+        return window_loss(self._graph, self._tensors, windows, dropout)
 
 
 class Stepper:
@@ -40,21 +39,25 @@ class Stepper:
         self._recipe = state.status.recipe
         self._corpus = corpus
         self._group = group
-        config, weights = state.model.config, state.model.weights
-        # The weights go into one order, whatever the file's, so that sums over them are the same.
-        for name in weight_shapes(config):
-            moved = weights.pop(name).to(
+        graph, weights = state.model.graph, state.model.weights
+        self._authors_dropout = graph.dropout
+        for name, weight in weights.items():
+            weights[name] = weight.to(
                 group.device, torch.float32, memory_format=torch.contiguous_format, copy=True
             )
-            weights[name] = nn.Parameter(moved)
+        parameters = parameters_of(graph)
+        weights.update({name: nn.Parameter(weights[name]) for name in parameters.names})
         state.moments.update({name: moment.to(group.device) for name, moment in state.moments.items()})
-        self._parameters = list(weights.values())
-        self._optimizer = Optimizer(config, weights, self._recipe, state.moments)
-        module = LossModule(config, weights)
+        # They are in the graph's order, whatever the file's, so that sums over them are the same.
+        self._parameters = [weights[name] for name in parameters.names]
+        self._optimizer = Optimizer(parameters, weights, self._recipe, state.moments)
+        module = LossModule(state.model, self._parameters)
         if group.device.type == "cuda" and importlib.util.find_spec("triton"):
             module.compile()
-        self._ddp = DistributedDataParallel(module) if group.size > 1 else None
-        self._loss: Callable[[Tensor, Dropout], Tensor] = module if self._ddp is None else self._ddp
+        # An expert that no token chooses gets no gradient, and DDP must not wait for one.
+        sparse = any(isinstance(node, ExpertLinear) for node in graph.nodes)
+        self._ddp = DistributedDataParallel(module, find_unused_parameters=sparse) if group.size > 1 else None
+        self._loss: Callable[[Tensor, DropoutRates], Tensor] = module if self._ddp is None else self._ddp
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._group.device.type, torch.bfloat16, enabled=self._recipe.bfloat16)
@@ -63,7 +66,8 @@ class Stepper:
         """Returns this process's part of the loss; or NaN, moving nothing, if the gradient is not finite."""
         recipe, group = self._recipe, self._group
         torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, group.rank]).generate_state(1)[0]))
-        dropout = recipe.dropout_after(step * recipe.batch * recipe.context / self._corpus.training_tokens)
+        epochs = step * recipe.batch * recipe.context / self._corpus.training_tokens
+        dropout = recipe.dropout_after(epochs, self._authors_dropout)
         first, end = (recipe.batch * rank // group.size for rank in (group.rank, group.rank + 1))
         windows = self._corpus.windows(step * recipe.batch + first, end - first, recipe.context, recipe.seed)
         parts = windows.to(group.device).chunk(recipe.accumulate)

@@ -24,10 +24,10 @@ from gptserve_model.formats.huggingface.weights import (
     read_tensors,
     take_weights,
 )
+from gptserve_model.from_config import graph_of
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
 from gptserve_model.weights import Converted, with_derived
 
 log = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ def _check_logits(model: Model, ids: Tensor, positions: Tensor, expected: Tensor
     """The net under the refusals by name: it catches options that we have not heard of."""
     config = model.config.model_copy(update={"context": int(positions[-1]) + 1})  # for a short rotary table
     weights = Converted(with_derived(config, model.weights), torch.float32)
-    difference = (forward(config, TorchOps(config, weights, ids, positions)) - expected).abs().max()
+    difference = (Interpreter(graph_of(config), weights, ids, positions).logits() - expected).abs().max()
     if not difference <= LOGIT_TOLERANCE * expected.abs().max():
         raise ModelError(
             f"gptserve's logits would differ from transformers' by {difference:.2g}, "

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from gptserve_model.config import Activation, ModelConfig
 from gptserve_model.errors import ModelError
+from gptserve_model.from_config import graph_of
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.importing.inferring.roles import Layer, Linear, Roles
 from gptserve_model.importing.settings import QkvOrder, flag
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
 from gptserve_model.weights import Converted, Weights, with_derived
 
 Answers = dict[str, Any]  # by the names of `Architecture`'s fields
@@ -99,15 +99,15 @@ def as_flags(answers: Answers) -> str:
 
 
 def predictor(
-    roles: Roles, answers: Answers, context: int, ops: type[TorchOps] = TorchOps
+    roles: Roles, answers: Answers, context: int, interpreter: type[Interpreter] = Interpreter
 ) -> Callable[[Tensor], Tensor]:
     """The function from [rows, tokens] ids to float32 logits that the answers give. Raises ValueError."""
     config, stored = assemble(roles, answers, context)
-    weights = Converted(with_derived(config, stored), torch.float32)
+    graph, weights = graph_of(config), Converted(with_derived(config, stored), torch.float32)
 
     @torch.inference_mode()
     def predict(ids: Tensor) -> Tensor:
-        return forward(config, ops(config, weights, ids, torch.arange(ids.shape[1])))
+        return interpreter(graph, weights, ids).logits()
 
     return predict
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import read_safetensors
-from gptserve_model.torch_ops import TorchOps
-from gptserve_model.transformer import forward
+from gptserve_model.from_config import graph_of
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.weights import Converted, Weights, with_derived
 
 LONGEST_COMPARISON = 8192  # tokens; a class that holds whole score matrices needs 270 MB for each head
@@ -70,15 +70,6 @@ class Comparison:
     first_mismatch: int | None  # the first position that differs by more than its tolerance
 
 
-class _BeforeHead(TorchOps):
-    """Stops at the head's input, which is far smaller than the logits."""
-
-    def project(self, x: Tensor, linear: str, norm: str | None, activate: bool = False) -> Tensor:
-        if linear != "head":
-            return super().project(x, linear, norm, activate)
-        return self.normalize(x, norm) if norm else x
-
-
 @torch.inference_mode()
 def compare(config: ModelConfig, stored: Weights, reference: Reference) -> Comparison:
     """The model runs in float64, and again in the reference's precision to measure its rounding error."""
@@ -106,13 +97,13 @@ def logit_chunks(
     """Our centred logits for each block of the reference's rows and positions."""
     head = weights["head.weight"][reference.columns].to(dtype)
     bias = weights["head.bias"][reference.columns].to(dtype) if config.head_bias else None
-    converted = Converted(weights, dtype)
+    graph, converted = graph_of(config), Converted(weights, dtype)
     batch = max(1, BATCH_TOKENS // reference.length)
     step = max(1, CHUNK_LOGITS // (len(head) * min(batch, len(reference.ids))))
     for row in range(0, len(reference.ids), batch):
         rows = slice(row, row + batch)
-        ops = _BeforeHead(config, converted, reference.ids[rows], torch.arange(reference.length))
-        hidden = forward(config, ops)[:, reference.positions]
+        (hidden,) = Interpreter(graph, converted, reference.ids[rows]).run([graph.hidden])
+        hidden = hidden[:, reference.positions]
         for start in range(0, hidden.shape[1], step):
             span = slice(start, start + step)
             yield rows, span, centred(F.linear(hidden[:, span], head, bias))

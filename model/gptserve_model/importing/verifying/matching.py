@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
+from gptserve_model.graph.attention import AttentionLayer
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.importing.inferring.assembly import (
     Answers,
     Questions,
@@ -23,7 +25,6 @@ from gptserve_model.importing.inferring.assembly import (
 from gptserve_model.importing.inferring.roles import Roles
 from gptserve_model.importing.settings import flag
 from gptserve_model.importing.verifying.comparing import Comparison, Reference, centred, compare, logit_chunks
-from gptserve_model.torch_ops import TorchOps
 from gptserve_model.weights import with_derived
 
 SEARCH_ROWS, SEARCH_TOKENS = 4, 16
@@ -49,13 +50,13 @@ class Match:
     difference: float  # the largest that is left, in any logit
 
 
-class LooksAhead(TorchOps):
+class LooksAhead(Interpreter):
     """Attention with no causal mask, which is tried so that this mistake can be named."""
 
     fault = "is not causal: each token also attends to later ones, so it cannot generate text"
 
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, scale=self.config.score_scale, enable_gqa=True)
+    def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, scale=layer.node.scale, enable_gqa=True)
 
 
 class MixesRows(LooksAhead):
@@ -66,8 +67,8 @@ class MixesRows(LooksAhead):
         "nn.TransformerEncoderLayer do without batch_first=True"
     )
 
-    def mix(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        return super().mix(q.transpose(0, 2), k.transpose(0, 2), v.transpose(0, 2), layer).transpose(0, 2)
+    def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return super().attend(index, layer, *(x.transpose(0, 2) for x in (q, k, v))).transpose(0, 2)
 
 
 def match(
@@ -118,7 +119,7 @@ def match(
 
 def _closest(placements: Iterable[Placement], references: list[Reference]) -> tuple["Search", Answers]:
     """The placement of the tensors that comes closest. The first is searched unless another matches."""
-    others = (Search(roles, questions, references, TorchOps) for roles, questions in placements)
+    others = (Search(roles, questions, references, Interpreter) for roles, questions in placements)
     searches = [likeliest := next(others)]
     if likeliest.first_token_error(HEAD_START_TRIALS) > CLOSE:
         searches = sorted([likeliest, *others], key=Search.first_token_error)
@@ -134,10 +135,11 @@ class Search:
     """Changes one answer at a time while that helps, then two at a time, and then starts afresh."""
 
     def __init__(
-        self, roles: Roles, questions: Questions, references: list[Reference], ops: type[TorchOps]
+        self, roles: Roles, questions: Questions, references: list[Reference], interpreter: type[Interpreter]
     ) -> None:
-        self.roles, self.questions, self._references, self._ops = roles, questions, references, ops
-        self._causal, self._probe = ops is TorchOps, references[0]
+        self.roles, self.questions, self._references = roles, questions, references
+        self._interpreter = interpreter
+        self._causal, self._probe = interpreter is Interpreter, references[0]
         self.ids = self._probe.ids[:SEARCH_ROWS, :SEARCH_TOKENS] if self._causal else self._probe.ids
         self._usual = {name: candidates[0] for name, candidates in questions.items()}
         self._errors: dict[tuple[Any, ...], float] = {}
@@ -267,4 +269,4 @@ class Search:
         return best if self.error(best, ids) < before * (0.999 if before > CLOSE / 100 else 0.7) else answers
 
     def _logits(self, answers: Answers, ids: Tensor) -> Tensor:
-        return centred(predictor(self.roles, answers, ids.shape[1], self._ops)(ids))
+        return centred(predictor(self.roles, answers, ids.shape[1], self._interpreter)(ids))

@@ -7,13 +7,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from gptserve_model.errors import ModelError, describe
-from gptserve_model.formats.checkpoint import model_from, model_metadata, read_safetensors, write_safetensors
+from gptserve_model.formats.checkpoint import (
+    FORMATS,
+    format_of,
+    model_from,
+    model_metadata,
+    read_safetensors,
+    write_safetensors,
+)
 from gptserve_model.model import Model
 from gptserve_model.training.recipe import Recipe
 from gptserve_model.training.settings import TrainSettings
 from gptserve_model.weights import Weights
-
-STATE_VERSION = 1
 
 
 class RunStatus(BaseModel):
@@ -54,15 +59,17 @@ class State:
         tensors = {
             f"{group}/{name}": tensor for group, found in groups.items() for name, tensor in found.items()
         }
-        ours = {"gptserve_training_format": str(STATE_VERSION), "position": self.status.model_dump_json()}
+        ours = {"gptserve_training_format": format_of(self.model), "position": self.status.model_dump_json()}
         ours["ledger"] = self.manifest.model_dump_json()
         write_safetensors(path, tensors, model_metadata(self.model) | ours)
 
     @classmethod
     def load(cls, path: Path) -> "State":
         tensors, metadata = read_safetensors(path)
-        if (version := metadata.get("gptserve_training_format")) != str(STATE_VERSION):
-            raise ModelError(f"{path} has format {version!r}, and this gptserve resumes {STATE_VERSION}")
+        if (version := metadata.get("gptserve_training_format")) not in FORMATS:
+            raise ModelError(
+                f"{path} has format {version!r}, and this gptserve resumes {' and '.join(FORMATS)}"
+            )
         try:
             status = RunStatus.model_validate_json(metadata.get("position", ""))
         except ValidationError as error:
