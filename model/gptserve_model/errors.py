@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+LONGEST_QUOTATION = 400  # This is several lines of a terminal, and more than any of our own messages.
+
 
 class GptserveError(Exception):
     """A problem that the user can fix. The message names the cause and needs no traceback."""
@@ -30,7 +32,14 @@ def first_problem(error: ValidationError) -> tuple[str | None, str]:
 def describe(error: ValidationError) -> str:
     """`first_problem` as one line."""
     field, message = first_problem(error)
-    return f"{field}: {message}" if field else message
+    return printable(f"{field}: {message}" if field else message)
+
+
+def printable(text: str) -> str:
+    """Text that quotes a file, as one short line with nothing that a terminal would take for a command."""
+    if len(text) > LONGEST_QUOTATION:
+        text = f"{text[: LONGEST_QUOTATION // 2]}...{text[-LONGEST_QUOTATION // 2 :]}"
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 class RecordingError(ModelError):

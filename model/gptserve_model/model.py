@@ -13,7 +13,16 @@ from gptserve_model.errors import ModelError
 from gptserve_model.from_config import graph_of
 from gptserve_model.graph.cost import TokenCost, token_cost
 from gptserve_model.graph.graph import Graph, unused_name
-from gptserve_model.graph.operations import Constant, Elementwise, TensorSpec, View
+from gptserve_model.graph.operations import (
+    Constant,
+    Elementwise,
+    Norm,
+    Rotary,
+    TensorSpec,
+    View,
+    matrices_of,
+    views_of,
+)
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights, check_weights, weight_shapes, with_derived
 
@@ -62,8 +71,8 @@ class Model:
             check_weights(weight_shapes(self.architecture), self.weights)
         else:
             specs = self.architecture.tensors
-            tables = {name for name, spec in specs.items() if not spec.trainable}
-            check_weights({name: spec.shape for name, spec in specs.items()}, self.weights, tables)
+            shapes = {name: spec.shape for name, spec in specs.items()}
+            check_weights(shapes, self.weights, _possible_masks(self.architecture))
         _ = self.info  # It checks the tokenizer against the vocabulary.
 
     @cached_property
@@ -120,3 +129,10 @@ class Model:
         weights, mask = self.tensors(), self.info.logit_mask()
         bias = weights.get("head.bias", torch.zeros(self.config.vocab_size))
         return weights | {"head.bias": bias if mask is None else bias + mask}
+
+
+def _possible_masks(graph: Graph) -> set[str]:
+    """The tensors that may hold -inf: tables that nothing is multiplied by, such as biases by distance."""
+    factors = [node for node in graph.nodes if matrices_of(node) or isinstance(node, Norm | Rotary)]
+    finite = {view.name for node in factors for view in matrices_of(node) or views_of(node)}
+    return {name for name, spec in graph.tensors.items() if not spec.trainable} - finite

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gptserve_model.config import ModelConfig
-from gptserve_model.errors import ModelError
+from gptserve_model.errors import ModelError, printable
 
 PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -66,21 +66,29 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def check_weights(
-    shapes: Mapping[str, tuple[int, ...]], weights: Weights, tables: Container[str] = ()
+    shapes: Mapping[str, tuple[int, ...]], weights: Weights, masks: Container[str] = ()
 ) -> None:
-    """Refuse tensors that are missing, left over, misshapen or not finite. `tables` may mask with -inf."""
+    """Refuse tensors that are missing, left over, misshapen or not finite. Only `masks` may hold -inf."""
     if missing := shapes.keys() - weights.keys():
-        raise ModelError(f"tensor {min(missing)!r} is missing")
+        raise ModelError(f"tensor {_quoted(min(missing))} is missing")
     if extra := weights.keys() - shapes.keys():
-        raise ModelError(f"tensor {min(extra)!r} has no place in this architecture")
+        raise ModelError(f"tensor {_quoted(min(extra))} has no place in this architecture")
     for name, tensor in weights.items():
         if tensor.shape != shapes[name]:
-            raise ModelError(f"tensor {name!r} is {tuple(tensor.shape)}, but the model needs {shapes[name]}")
+            raise ModelError(
+                f"tensor {_quoted(name)} is {tuple(tensor.shape)}, but the model needs {shapes[name]}"
+            )
         if tensor.dtype not in PRECISIONS:
-            raise ModelError(f"tensor {name!r} is {tensor.dtype}; quantised weights are not supported")
+            raise ModelError(f"tensor {_quoted(name)} is {tensor.dtype}; quantised weights are not supported")
         lowest, highest = torch.aminmax(tensor.detach())
-        if not (highest < math.inf and (lowest > -math.inf or name in tables)):
-            raise ModelError(f"tensor {name!r} holds NaN or infinity; the training run probably diverged")
+        if not (highest < math.inf and (lowest > -math.inf or name in masks)):
+            raise ModelError(
+                f"tensor {_quoted(name)} holds NaN or infinity; the training run probably diverged"
+            )
+
+
+def _quoted(name: str) -> str:
+    return printable(repr(name))
 
 
 def with_derived(config: ModelConfig, stored: Weights) -> Weights:

@@ -35,6 +35,25 @@ def assert_same_run(a, b):
     torch.testing.assert_close(load_model(a).weights, load_model(b).weights, rtol=0, atol=0)
 
 
+def train_in_two_processes(text_file, options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    out = text_file.with_name("two.safetensors")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "--local-addr", "127.0.0.1"]
+    result = subprocess.run(
+        [*launcher, "-m", "gptserve", "train", text_file, "--out", out, *as_flags(options)],
+        env=os.environ
+        | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.stderr.count("The best model") == 1
+    return out
+
+
 def logged_steps(out):
     log = out.with_suffix(".log.jsonl")
     return log.read_bytes().count(b"\n") if log.exists() else 0
@@ -105,20 +124,6 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_
 @pytest.mark.slow
 def test_two_processes_take_the_same_steps_as_one(text_file):
     options = {"steps": 10, "precision": "float32", "dropout": 0.0, "batch": 15, "accumulate": 2}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    out = text_file.with_name("two.safetensors")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "--local-addr", "127.0.0.1"]
-    result = subprocess.run(
-        [*launcher, "-m", "gptserve", "train", text_file, "--out", out, *as_flags(SMALL | options)],
-        env=os.environ
-        | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stderr.count("The best model") == 1
+    out = train_in_two_processes(text_file, SMALL | options)
     one, _, _ = run(text_file, "one", **options)
     torch.testing.assert_close(load_model(out).weights, load_model(one).weights, rtol=0, atol=1e-3)

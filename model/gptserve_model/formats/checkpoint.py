@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from gptserve_model.config import GenerationDefaults, ModelConfig
-from gptserve_model.errors import ModelError, describe
+from gptserve_model.errors import ModelError, describe, first_problem, printable
+from gptserve_model.graph.check import GraphError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
 from gptserve_model.storage.files import write_atomically
@@ -107,7 +108,11 @@ def _parse_graph(text: str) -> Graph:
     try:
         return _graph_schema().validate_json(text)
     except ValidationError as error:
-        raise ModelError(f"its graph is not valid: {describe(error)}") from None
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        problem = f"{place}: {first_problem(error)[1]}" if place else first_problem(error)[1]
+        raise ModelError(f"its graph is not valid: {printable(problem)}") from None
+    except GraphError as error:
+        raise ModelError(printable(str(error))) from None
 
 
 @cache

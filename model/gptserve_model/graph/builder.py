@@ -43,7 +43,7 @@ class GraphBuilder:
 
     def copy(self, node: Node, moved: Mapping[int, int]) -> int:
         """Add a node of another graph, whose inputs are here under the indices in `moved`."""
-        return self.add(replace(node, inputs=tuple(moved[source] for source in node.inputs)))
+        return self.add(_with_inputs(node, moved))
 
     def scalar(self, value: float) -> int:
         return self.add(Scalar((), float(value)))
@@ -74,6 +74,9 @@ class GraphBuilder:
         return self._append(node)
 
     def slice(self, index: int, start: int, count: int) -> int:
+        # Every layer has such slices, and listing their features would take a third of the time to build.
+        if 1 < count < self.widths[index] and not isinstance(self.nodes[index], Select):
+            return self._append(Select((index,), (Span(0, start, count),)))
         return self.select(features_at(index, start + np.arange(count)))
 
     def join(self, indices: Sequence[int]) -> int:
@@ -82,10 +85,7 @@ class GraphBuilder:
     def finish(self, logits: int, hidden: int, dropout: DropoutRates | None = None) -> Graph:
         """The graph, without the nodes and tensors that its outputs do not need."""
         moved = {old: new for new, old in enumerate(ancestors(self.nodes, (logits, hidden)))}
-        nodes = tuple(
-            replace(self.nodes[old], inputs=tuple(moved[source] for source in self.nodes[old].inputs))
-            for old in moved
-        )
+        nodes = tuple(_with_inputs(self.nodes[old], moved) for old in moved)
         used = {view.name for node in nodes for view in views_of(node)}
         tensors = {name: spec for name, spec in self.tensors.items() if name in used}
         outputs = moved[logits], moved[hidden]
@@ -98,3 +98,8 @@ class GraphBuilder:
             self._indices[node] = len(self.nodes)
             self.nodes.append(node)
         return self._indices[node]
+
+
+def _with_inputs(node: Node, moved: Mapping[int, int]) -> Node:
+    inputs = tuple(moved[source] for source in node.inputs)
+    return node if inputs == node.inputs else replace(node, inputs=inputs)

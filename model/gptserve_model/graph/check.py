@@ -37,6 +37,7 @@ FLOAT32_TINY = 1.2e-38
 MAX_AXES = 8
 MAX_LAG = 1024
 MAX_INTEGER_STEPS = 256
+MAX_HEADS = 2**12
 MAX_HEAD_SIZE = 2**17
 
 
@@ -170,6 +171,7 @@ def _select_width(node: Select, inputs: list[int]) -> int:
 
 
 def _attention_width(node: Attention, queries: int, keys: int, values: int) -> int:
+    require(node.heads <= MAX_HEADS, f"it has more than {MAX_HEADS:,} heads")
     _groups(node.heads, node.kv_heads)
     key_size, value_size = _groups(queries, node.heads), _groups(values, node.kv_heads)
     require(keys == node.kv_heads * key_size, "its keys are not as long as its queries")

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from gptserve_model.graph.check import EXACT_INTEGERS
 from gptserve_model.graph.operations import Function, IntegerFunction, IntegerProgram, Norm, Rotary, View
 
+LARGEST_SWAP_MATRIX = 256  # Published heads are no larger, and the matrix grows with the square.
+
 FUNCTIONS: dict[Function, Callable[..., Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -117,25 +119,28 @@ def norm(node: Norm, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Ten
 
 
 class Rotation:
-    """One rotary table at some positions, ready for every layer that shares it.
-
-    A matrix takes each pair (a, b) to (-b, a). It is exact, and trains faster than slicing.
-    """
+    """One rotary table at some positions, ready for every layer that shares it."""
 
     def __init__(self, node: Rotary, angles: Tensor) -> None:
-        turned = angles.shape[-1]
+        turned, size = angles.shape[-1], node.head_size
         first = torch.arange(0, turned, 2) if node.interleaved else torch.arange(turned // 2)
         second = first + (1 if node.interleaved else turned // 2)
-        self._cos = angles.new_ones(*angles.shape[:-1], 1, node.head_size)
+        self._cos = angles.new_ones(*angles.shape[:-1], 1, size)
         self._sin = torch.zeros_like(self._cos)
-        for half in (first, second):
-            self._cos[..., 0, half], self._sin[..., 0, half] = angles.chunk(2, dim=-1)
-        self._quarter_turn = angles.new_zeros(node.head_size, node.head_size)
-        self._quarter_turn[first, second], self._quarter_turn[second, first] = 1, -1
+        cos, sin = angles.chunk(2, dim=-1)
+        self._cos[..., 0, first], self._sin[..., 0, first] = cos, -sin
+        self._cos[..., 0, second], self._sin[..., 0, second] = cos, sin
+        self._partners = torch.arange(size, device=angles.device)
+        self._partners[first], self._partners[second] = self._partners[second], self._partners[first]
+        # A product with this matrix swaps the two of each pair. It is exact, and trains faster than indexing.
+        self._swap = None
+        if size <= LARGEST_SWAP_MATRIX:
+            self._swap = torch.eye(size, dtype=angles.dtype, device=angles.device)[self._partners]
 
     def apply(self, x: Tensor) -> Tensor:
-        heads = x.unflatten(-1, (-1, len(self._quarter_turn))).contiguous()
-        return torch.addcmul(heads * self._cos, heads @ self._quarter_turn, self._sin).flatten(-2)
+        heads = x.unflatten(-1, (-1, len(self._partners))).contiguous()
+        swapped = heads[..., self._partners] if self._swap is None else heads @ self._swap
+        return torch.addcmul(heads * self._cos, swapped, self._sin).flatten(-2)
 
 
 def route(x: Tensor, size: int, count: int) -> Tensor:

@@ -5,10 +5,12 @@ from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import chain, count
 
+from gptserve_model.graph.budget import check_budget
 from gptserve_model.graph.check import EXACT_INTEGERS, MAX_AXES, GraphError, checked_width, require
 from gptserve_model.graph.operations import Attention, Data, DropoutRates, Node, TensorSpec
 
 MAX_NODES = 2**18  # A layer takes a few dozen, and one with a node for each expert a few thousand.
+MAX_AXIS_SIZE = 2**40  # No file holds so much.
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class Graph(Data):
         require(0 < self.context <= EXACT_INTEGERS, f"the graph has a context of {self.context:,}")
         require(len(self.nodes) <= MAX_NODES, f"the graph has {len(self.nodes):,} nodes")
         for name, spec in self.tensors.items():
-            sound = len(spec.shape) <= MAX_AXES and all(size > 0 for size in spec.shape)
+            sound = len(spec.shape) <= MAX_AXES and all(0 < size <= MAX_AXIS_SIZE for size in spec.shape)
             require(sound, f"the graph gives the tensor {name!r} an impossible shape")
         require(all(0 <= rate < 1 for rate in astuple(self.dropout)), "a rate of dropout is not in [0, 1)")
         nodes = range(len(self.widths))
         require(self.logits in nodes and self.hidden in nodes, "the graph's output is not a node")
         given = self.widths[self.logits]
         require(given == self.vocab_size, f"the graph gives {given:,} logits for {self.vocab_size:,} tokens")
+        check_budget(self.nodes, self.widths, self.tensors)
 
     @cached_property
     def widths(self) -> list[int]:

@@ -91,7 +91,7 @@ class Interpreter:
 
     def lagged(self, index: int, x: Tensor, lag: int) -> Tensor:
         """`x`, which is the value of node `index`, as it was `lag` tokens earlier."""
-        return F.pad(x, (0, 0, lag, 0))[..., : x.shape[-2], :]
+        return F.pad(x, (0, 0, min(lag, x.shape[-2]), 0))[..., : x.shape[-2], :]
 
     def _needed(self, outputs: Sequence[int]) -> list[int]:
         needed, stack = set(), [*outputs]

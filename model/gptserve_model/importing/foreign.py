@@ -31,7 +31,7 @@ from gptserve_model.importing.verifying.evidence import Evidence
 from gptserve_model.importing.verifying.matching import Match, Placement, match
 from gptserve_model.importing.vocabularies import choose_vocabulary
 from gptserve_model.model import Model
-from gptserve_model.weights import check_weights
+from gptserve_model.weights import check_weights, weight_shapes
 
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual
 OFTEN_STALE = {"heads", "rotary_base"}  # even in a class that was built again to write a reference
@@ -258,9 +258,9 @@ def _check_shapes(roles: Roles, asked: Questions) -> None:
     """Refuse misshapen or broken weights before any time is spent on them."""
     usual = {name: candidates[0] for name, candidates in asked.items()}
     try:
-        check_weights(
-            *assemble(roles, usual | ({"positions": "none"} if "positions" in usual else {}), context=1)
-        )
+        answers = usual | ({"positions": "none"} if "positions" in usual else {})
+        config, weights = assemble(roles, answers, context=1)
+        check_weights(weight_shapes(config), weights)
     except (RuntimeError, IndexError) as error:
         raise ModelError(f"its layers do not all have the same shapes: {error}") from None
 

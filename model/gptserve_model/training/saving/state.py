@@ -67,9 +67,8 @@ class State:
     def load(cls, path: Path) -> "State":
         tensors, metadata = read_safetensors(path)
         if (version := metadata.get("gptserve_training_format")) not in FORMATS:
-            raise ModelError(
-                f"{path} has format {version!r}, and this gptserve resumes {' and '.join(FORMATS)}"
-            )
+            known = " and ".join(FORMATS)
+            raise ModelError(f"{path} has format {version!r}, and this gptserve resumes {known}")
         try:
             status = RunStatus.model_validate_json(metadata.get("position", ""))
         except ValidationError as error:
