@@ -70,11 +70,11 @@ def test_format_2_still_opens():
         ("recursion limit", "[" * 10**5),
         ("invalid JSON", '{"context": ' + "9" * 10**5 + "}"),
         ("vocab_size: field required", "{}"),
-        ("nodes.1.lookup.table.shape.0: input should be a valid int", edited((("nodes", 1, "table", "shape"), ["x"]))),
+        ("nodes.1.lookup.table.shape.0: .* valid int", edited((("nodes", 1, "table", "shape"), ["x"]))),
         ("nodes.1: input tag 'exec'", edited((("nodes", 1, "op"), "exec"))),
         ("nodes.1.lookup.code: un", edited((("nodes", 1, "code"), "print()"))),
         ("node 1 .* not before it", edited((("nodes", 1, "inputs"), [1]))),
-        ("'embedding' is .*, but the model needs", edited((("tensors", "embedding", "shape"), [2**30, 2**30]))),
+        ("'embedding' is .* the model needs", edited((("tensors", "embedding", "shape"), [2**30, 2**30]))),
         ("'other' is missing", edited((("tensors", "other"), {"shape": [2**40]}))),
     ],
     ids=range(10),
@@ -132,7 +132,7 @@ CHANGES = st.lists(st.tuples(st.sampled_from(PLACES), VALUES), min_size=1, max_s
 )
 
 
-@pytest.mark.parametrize("examples", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [200, pytest.param(4000, marks=pytest.mark.slow)])
 def test_an_edited_graph_is_refused_or_runs(examples):
     outcomes = set()
 

@@ -163,7 +163,8 @@ def any_node(chance, count):
 @pytest.mark.parametrize("precision", ["float32", "float64", "bfloat16", "autocast"])
 def test_whatever_passes_the_check_runs(shape, precision):
     chance, tokens = random.Random(f"{shape} {precision}"), torch.ones(shape, dtype=torch.long)
-    weights = {"w": torch.linspace(-2, 2, 64, dtype=getattr(torch, precision, torch.float32)).view(8, 8)}
+    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
+    weights = {"w": torch.linspace(-2, 2, 64, dtype=dtype).view(8, 8)}
     for _ in range(20):
         builder = GraphBuilder(8, TENSORS)
         builder.add(ops.Tokens(()))

@@ -50,7 +50,7 @@ def test_a_recorded_model_learns_and_keeps_its_graph_and_its_tables(options, tex
 
 def test_every_operation_trains_in_bfloat16(text_file):
     shape = base_of(text_file, set(FEATURES) - {"no_attention"})
-    reports = run(text_file, shape=shape, steps=8, stop_after=8, learning_rate=0.003, precision="bfloat16")[2]
+    reports = run(text_file, shape=shape, steps=8, learning_rate=0.01, precision="bfloat16")[2]
     assert reports[-1].loss < reports[0].loss - 0.5
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gptserve_model.graph.check import checked_width
+from gptserve_model.graph.check import checked_width, require
 from gptserve_model.graph.features import INDEX, LAG, NODE, Features, features_at, features_of, select_of
 from gptserve_model.graph.graph import Graph, ancestors
 from gptserve_model.graph.operations import (
@@ -65,7 +65,10 @@ class GraphBuilder:
         for source in np.unique(features[:, NODE]).tolist():
             if isinstance(self.nodes[source], Select):
                 rows = features[:, NODE] == source
-                origins = self.features(source)[features[rows, INDEX]]
+                indices, width = features[rows, INDEX], self.widths[source]
+                inside = indices.min() >= 0 and indices.max() < width
+                require(inside, f"it reads outside an input of {width} features")
+                origins = self.features(source)[indices]
                 origins[:, LAG] += features[rows, LAG]
                 features[rows] = origins
         node = select_of(features)

@@ -160,7 +160,9 @@ class Interpreter:
         assert_never(node)
 
     def _scalar_dtype(self) -> torch.dtype:
-        return torch.float32 if self._tokens.device.type == "mps" else torch.float64
+        # Apple's GPUs have no float64, and autocast would leave it as it is.
+        device = self._tokens.device.type
+        return torch.float32 if device == "mps" or torch.is_autocast_enabled(device) else torch.float64
 
     def _linear(self, x: Tensor, matrix: View, bias: View | None) -> Tensor:
         weight = self._matrix(matrix)
