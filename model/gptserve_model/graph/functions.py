@@ -100,8 +100,7 @@ def integer_program(node: IntegerProgram, inputs: Sequence[Tensor]) -> Tensor:
 def norm(node: Norm, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
     width = x.shape[-1]
     groups = x if node.size == width else x.unflatten(-1, (-1, node.size))
-    if node.size < width or not torch.is_autocast_enabled(x.device.type):
-        gain, bias = (None if vector is None else vector.to(x.dtype) for vector in (gain, bias))
+    gain, bias = (None if vector is None else vector.to(x.dtype) for vector in (gain, bias))
     # torch's kernels apply a gain and a bias only if all groups share them.
     fused_gain = gain if gain is not None and len(gain) == node.size else None
     fused_bias = (

@@ -189,8 +189,7 @@ class Interpreter:
             x, last = sources[span.input, span.lag], span.start + (span.count - 1) * span.stride
             parts.append(x[..., span.start : last + 1 : span.stride or 1].expand(*x.shape[:-1], span.count))
         # A scalar is held in float64, and must not widen what it is joined to.
-        dtypes = [x.dtype for x in inputs if x.shape != (1,)] or [inputs[0].dtype]
-        dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
+        dtype = _narrowest_first([x for x in inputs if x.shape != (1,)] or inputs)[-1]
         return torch.cat([part.to(dtype) for part in parts], dim=-1)
 
     def _split(self, source: int) -> dict[Span, Tensor]:
@@ -215,7 +214,7 @@ class Interpreter:
         return self._rotations[key]
 
     def _attention(self, index: int, node: Attention, inputs: list[Tensor]) -> Tensor:
-        dtype = min((x.dtype for x in inputs), key=lambda dtype: dtype.itemsize)
+        dtype = _narrowest_first(inputs)[0]
         q, k, v = (
             self._for_each_token(x).to(dtype).unflatten(-1, (heads, -1)).transpose(-3, -2)
             for x, heads in zip(inputs, (node.heads, node.kv_heads, node.kv_heads), strict=True)
@@ -235,3 +234,8 @@ class Interpreter:
     def _matrix(self, view: View) -> Tensor:
         viewed = functions.read_view(view, self.weights[view.name])
         return viewed if viewed.ndim == 2 else viewed.reshape(view.rows, view.columns)
+
+
+def _narrowest_first(values: Sequence[Tensor]) -> list[torch.dtype]:
+    """The values' precisions. torch.compile can follow `sorted` with a key, but not `min` or `max`."""
+    return sorted([x.dtype for x in values], key=lambda dtype: dtype.itemsize)
