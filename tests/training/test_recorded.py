@@ -14,8 +14,9 @@ from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.parameters import parameters_of
+from gptserve_model.training.stepping import LossModule
 from tests.support import models
-from tests.support.graphs import FEATURES, random_model
+from tests.support.graphs import FEATURES, random_model, random_tokens
 from tests.training.fruit import TEXT, run
 from tests.training.test_resuming import assert_same_run, train_in_two_processes
 
@@ -142,3 +143,14 @@ def test_two_processes_train_experts_that_only_one_of_them_uses(text_file):
     options |= {"steps": 10, "precision": "float32", "learning_rate": 0.01, "dropout": 0.0}
     two, one = train_in_two_processes(text_file, options), run(text_file, "one", shape=options)[0]
     torch.testing.assert_close(load_model(two).weights, load_model(one).weights, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_torch_compile_follows_the_interpreter_without_a_break():
+    """Training on a GPU compiles the loss, and would run slowly in pieces."""
+    model = random_model(
+        0, set(FEATURES) - {"no_attention", "experts", "biased_experts", "clamped_index"}, layers=1
+    )
+    module, arguments = LossModule(model, []), (random_tokens(model, 2, 9), DropoutRates())
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), module(*arguments))

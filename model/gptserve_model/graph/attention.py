@@ -55,12 +55,13 @@ class AttentionLayer:
         node, tokens = self.node, q.shape[-2]
         if not (q.is_cpu and q.dtype == torch.bfloat16 and tokens <= PLAIN_ATTENTION_TOKENS):
             # Without a batch axis, torch does not use its fused kernel, and holds every score.
-            batched = [x if x.ndim > 3 else x[None] for x in (q, k, v)]
+            batched = q.ndim > 3
+            q, k, v = (x if batched else x[None] for x in (q, k, v))
             attended = F.scaled_dot_product_attention(
-                *batched, dropout_p=self.dropout, is_causal=True, scale=node.scale,
+                q, k, v, dropout_p=self.dropout, is_causal=True, scale=node.scale,
                 enable_gqa=node.heads > node.kv_heads,
             )  # fmt: skip
-            return attended if q.ndim > 3 else attended[0]
+            return attended if batched else attended[0]
         # In bfloat16 on a CPU, torch's fused kernel trains several times slower than the plain formula.
         k, v = (self._for_each_head(x).flatten(0, -3) for x in (k, v))
         mask = q.new_full((tokens, tokens), -torch.inf).triu(1)

@@ -143,12 +143,12 @@ class Rotation:
 
 
 def route(x: Tensor, size: int, count: int) -> Tensor:
-    ranking = x.unflatten(-1, (-1, size)).argsort(dim=-1, descending=True, stable=True)
+    ranking: Tensor = x.unflatten(-1, (-1, size)).argsort(dim=-1, descending=True, stable=True)
     return ranking[..., :count].flatten(-2)
 
 
 def gather(x: Tensor, indices: Tensor, size: int) -> Tensor:
-    groups = x.unflatten(-1, (-1, size))
+    groups: Tensor = x.unflatten(-1, (-1, size))
     return groups.gather(-1, as_index(indices, size).unflatten(-1, (groups.shape[-2], -1))).flatten(-2)
 
 

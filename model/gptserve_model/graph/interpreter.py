@@ -138,10 +138,10 @@ class Interpreter:
             case Elementwise():
                 return functions.elementwise(node.function, inputs)
             case Reduce():
-                groups = inputs[0].unflatten(-1, (-1, node.size))
+                groups: Tensor = inputs[0].unflatten(-1, (-1, node.size))
                 return groups.sum(-1) if node.function == "sum" else groups.amax(-1)
             case Norm():
-                gain, bias = (view and self._vector(view) for view in (node.gain, node.bias))
+                gain, bias = (self._vector(view) if view else None for view in (node.gain, node.bias))
                 return functions.norm(node, inputs[0], gain, bias)
             case Rotary():
                 return self._rotation(node, inputs[0].dtype).apply(inputs[0])
@@ -168,7 +168,7 @@ class Interpreter:
         weight = self._matrix(matrix)
         if not torch.is_autocast_enabled(x.device.type):
             x = x.to(weight.dtype)
-        return F.linear(x, weight, bias and self._vector(bias).to(weight.dtype))
+        return F.linear(x, weight, self._vector(bias).to(weight.dtype) if bias else None)
 
     def _experts(self, node: ExpertLinear, inputs: list[Tensor]) -> Tensor:
         def linear(expert: int, rows: Tensor) -> Tensor:
@@ -219,10 +219,9 @@ class Interpreter:
             self._for_each_token(x).to(dtype).unflatten(-1, (heads, -1)).transpose(-3, -2)
             for x, heads in zip(inputs, (node.heads, node.kv_heads, node.kv_heads), strict=True)
         )
-        bias, sinks = node.distance_bias, node.sinks
-        layer = AttentionLayer(
-            node, bias and self._matrix(bias), sinks and self._vector(sinks), self.dropout.attention
-        )
+        bias = self._matrix(node.distance_bias) if node.distance_bias else None
+        sinks = self._vector(node.sinks) if node.sinks else None
+        layer = AttentionLayer(node, bias, sinks, self.dropout.attention)
         return self.attend(index, layer, q, k, v).transpose(-3, -2).flatten(-2)
 
     def _for_each_token(self, x: Tensor) -> Tensor:
