@@ -2,10 +2,7 @@
 
 import weakref
 from collections.abc import Generator, Iterator
-from os import PathLike
 from typing import Any, NoReturn, Self, overload
-
-from pydantic import ValidationError
 
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.admission import is_batch
@@ -14,9 +11,8 @@ from gptserve.engine.errors import validate
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
+from gptserve.hosting.arguments import read_arguments
 from gptserve.hosting.startup import start_engine
-from gptserve_model.errors import GptserveError, describe
-from gptserve_model.importing.settings import ImportSettings
 
 Prompt = str | list[int]
 
@@ -54,19 +50,13 @@ class Stream:
 class LanguageModel:
     """A loaded model. It is safe to share between threads, whose requests are batched together."""
 
-    def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
-        try:
-            names = settings.keys() & ImportSettings.model_fields.keys()
-            importing = ImportSettings(**{name: settings.pop(name) for name in names})
-            checked = RunnerSettings(**settings)
-        except ValidationError as error:
-            raise GptserveError(describe(error)) from None
-        self._engine = start_engine(model, importing, checked, max_queue=None)
+    def __init__(self, model: object = None, **settings: Any) -> None:
+        self._engine = start_engine(*read_arguments(model, settings, RunnerSettings), max_queue=None)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @property
     def backend(self) -> str:
-        """`cuda`, `cpu` or `reference`."""
+        """`cuda`, `cpu`, `reference` or `module`."""
         return self._engine.runner.backend
 
     @overload

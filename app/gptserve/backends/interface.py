@@ -63,6 +63,7 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
+    problem: str = ""  # With NO_TOKEN, it may tell the client a cause other than the logits.
 
 
 class BlockBytes(NamedTuple):

@@ -6,6 +6,7 @@ import logging
 import torch
 
 from gptserve.backends.interface import Runner
+from gptserve.backends.module.runner import ModuleRunner
 from gptserve.backends.reference import probe
 from gptserve.backends.reference.runner import ReferenceRunner
 from gptserve.backends.settings import DtypeName, RunnerSettings
@@ -13,18 +14,26 @@ from gptserve.backends.threads import choose_threads
 from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import Model
+from gptserve_model.module_model import ModuleModel
 
 log = logging.getLogger(__name__)
 
 
-def create_runner(model: Model, settings: RunnerSettings) -> Runner:
+def create_runner(model: Model | ModuleModel, settings: RunnerSettings) -> Runner:
     device = choose_device(settings.device)
-    dtype = choose_dtype(model, device, settings)
     threads = choose_threads(settings)
     if settings.threads and threads < settings.threads:
         log.warning(
             "--threads %d is far more than the cores here, so %d are used.", settings.threads, threads
         )
+    if isinstance(model, ModuleModel):
+        return ModuleRunner(model, settings, device, threads)
+    if settings.backend == "module":
+        raise GptserveError(
+            f"--backend module calls the author's own module, and {model.name} came without one; "
+            "give the module to gptserve.load or gptserve.serve, or use --backend reference"
+        )
+    dtype = choose_dtype(model, device, settings)
     if device == "cpu" and settings.backend == "auto":
         from gptserve.backends.cpu.runner import CpuRunner  # Numba is slow to import.
 

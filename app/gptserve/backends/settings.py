@@ -21,8 +21,10 @@ class RunnerSettings(BaseModel):
         "auto",
         description="auto is never less precise than the stored weights. float16 is for GPUs, int8 for CPUs.",
     )
-    backend: Literal["auto", "reference"] = Field(
-        "auto", description="auto is the fastest for the device. reference is plain torch."
+    backend: Literal["auto", "reference", "module"] = Field(
+        "auto",
+        description="auto is the fastest for the device. reference is plain torch. "
+        "module calls a live module's own forward.",
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads. By default, the cores that this process may use."

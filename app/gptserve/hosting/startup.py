@@ -20,14 +20,17 @@ from gptserve.hosting.heap import trim_heap
 from gptserve.hosting.model_files import model_at, models_in
 from gptserve.hosting.watcher import Watcher
 from gptserve_model.formats.checkpoint import is_checkpoint
+from gptserve_model.importing.modules.live import LiveModule
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import is_model_folder, load_model
 
 log = logging.getLogger(__name__)
 
+Source = str | PathLike[str] | LiveModule | None
+
 
 def start_engine(
-    source: str | PathLike[str] | None,
+    source: Source,
     importing: ImportSettings,
     settings: RunnerSettings,
     max_queue: int | None,
@@ -37,7 +40,10 @@ def start_engine(
     """Load and warm a model. It keeps its own name unless it is given one."""
     started = time.monotonic()
     make_forks_safe()
-    model = load_model(source, importing)
+    if isinstance(source, LiveModule):
+        model = source.load(record=settings.backend != "module")
+    else:
+        model = load_model(source, importing)
     trim_heap()
     info = replace(model.info, name=name or model.name)
     parameters, runner = model.parameters, create_runner(model, settings)
@@ -62,21 +68,22 @@ def start_engine(
 
 @contextmanager
 def open_catalog(
-    source: str | None, importing: ImportSettings, settings: RunnerSettings, max_queue: int
+    source: Source, importing: ImportSettings, settings: RunnerSettings, max_queue: int
 ) -> Iterator[Catalog]:
     """One model, or all that a folder has. A folder and our own checkpoint files are watched for changes."""
-    catalog, path, time_slicer = Catalog(), Path(source or "").expanduser(), TimeSlicer()
+    catalog, time_slicer = Catalog(), TimeSlicer()
+    path = Path(source).expanduser() if source and not isinstance(source, LiveModule) else None
 
-    def load(model: str | Path | None, name: str | None = None) -> Engine:
+    def load(model: Source, name: str | None = None) -> Engine:
         return start_engine(model, importing, settings, max_queue, time_slicer, name)
 
     watcher = None
-    if source and path.is_dir() and not is_model_folder(path):
+    if path and path.is_dir() and not is_model_folder(path):
         watcher = Watcher(catalog, partial(models_in, path), load)
         watcher.start(already_loaded=False)
         log.info("Watching %s for .safetensors checkpoints and Hugging Face folders.", path)
     else:
-        if path.is_file() and is_checkpoint(path):
+        if path and path.is_file() and is_checkpoint(path):
             watcher = Watcher(catalog, lambda _: model_at(path), load)
         engine = load(source)
         catalog.put(engine.model.name, engine)

@@ -61,11 +61,11 @@ def choose_vocabulary(path: Path, saved: Saved, rows: int, settings: ImportSetti
     if settings.tokenizer == "none":
         return Vocabulary(None, GenerationDefaults())
     if settings.chars:
-        return _with_usual_ends(from_training_text(settings.chars, rows))
+        return with_usual_ends(from_training_text(settings.chars, rows))
     if settings.tokenizer:
         vocabulary = open_vocabulary(settings.tokenizer)
     elif tokens := stored_vocabulary(saved.extras):
-        vocabulary = replace(_with_usual_ends(from_tokens(tokens)), is_stored=True)
+        vocabulary = replace(with_usual_ends(from_tokens(tokens)), is_stored=True)
     elif is_nanogpt(saved) and (file := nanogpt_vocabulary(path, saved)):
         vocabulary = open_vocabulary(str(file))
     elif is_nanogpt(saved) and rows in GPT2_VOCABULARIES:
@@ -77,13 +77,18 @@ def choose_vocabulary(path: Path, saved: Saved, rows: int, settings: ImportSetti
             "sorted(set(text)), --tokenizer FILE_OR_HUB_NAME, or --tokenizer none to work with token ids"
         )
     assert vocabulary.tokenizer
-    size = max(vocabulary.tokenizer.ids) + 1
+    check_size(vocabulary.tokenizer, rows)
+    return vocabulary
+
+
+def check_size(tokenizer: Tokenizer, rows: int) -> None:
+    """An embedding has a row for each token, and perhaps some more that round its size up."""
+    size = max(tokenizer.ids) + 1
     padded = rows % 8 == 0 and 0 < rows - size < max(128, rows // 50)
     if size != rows and not padded:
         raise ModelError(
             f"the tokenizer has {size} tokens and the embedding has {rows} rows, so it is another's"
         )
-    return vocabulary
 
 
 def open_vocabulary(name: str) -> Vocabulary:
@@ -93,14 +98,18 @@ def open_vocabulary(name: str) -> Vocabulary:
         path = path.parent
     if path.is_dir():
         if not any((path / file).is_file() for file in FOLDER_FILES):
-            return _with_usual_ends(_read_bare_folder(path))
+            return with_usual_ends(_read_bare_folder(path))
         name = str(path)
     elif path.exists() or path.suffix.lower() in FILE_SUFFIXES:
-        return _with_usual_ends(_read_file(path))
+        return with_usual_ends(_read_file(path))
     elif name == "gpt2":
         name = "openai-community/gpt2"
-    tokenizer, defaults = read_tokenizer(name)
-    usual = _with_usual_ends(tokenizer).defaults
+    return with_own_ends(*read_tokenizer(name))
+
+
+def with_own_ends(tokenizer: Tokenizer, defaults: GenerationDefaults) -> Vocabulary:
+    """A Hugging Face tokenizer's own defaults, and the usual tokens where it names none."""
+    usual = with_usual_ends(tokenizer).defaults
     ends = {
         "bos_id": usual.bos_id if defaults.bos_id is None else defaults.bos_id,
         "eos_ids": tuple(dict.fromkeys([*defaults.eos_ids, *usual.eos_ids])),
@@ -134,7 +143,7 @@ def _read_bare_folder(folder: Path) -> Tokenizer:
     return Tokenizer(inner.to_str())
 
 
-def _with_usual_ends(tokenizer: Tokenizer) -> Vocabulary:
+def with_usual_ends(tokenizer: Tokenizer) -> Vocabulary:
     def ids(names: tuple[str, ...]) -> list[int]:
         spellings = [spelling for name in names for spelling in (name, name.upper())]
         return [id_ for name in spellings if (id_ := tokenizer.id_of(name)) is not None]

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -124,6 +124,19 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def write_new(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Have `write` fill a file, and sync it. Raises FileExistsError if anything has that name."""
+    with path.open("xb") as file:
+        try:
+            write(file)
+            _sync(file)
+        except BaseException:
+            with suppress(OSError):  # Closing writes what is buffered, which fails again on a full disk.
+                file.close()
+            path.unlink()
+            raise
 
 
 def remove_partial_files(path: Path) -> None:

@@ -13,10 +13,12 @@ from gptserve_model.errors import ModelError, TextError
 
 END_OF_TEXT = "<|endoftext|>"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Tokenizers' settings differ on these: the start of a text, spaces, digits, accents and bytes.
+PROBES = ["the tide is low", " Two  spaces,\n\ta tab.\n\n", "It's 12345.67 (or so)!", "naïve e\u0301 雪 🦊"]
 
 # Byte-level BPE spells the printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -157,8 +159,8 @@ class Tokenizer:
             return b""
         if self._byte_level and self._is_added_text(id_):
             return str(self.added[id_].content).encode()
-        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._byte_level and all(letter in BYTE_OF_LETTER for letter in token):
+            return bytes(BYTE_OF_LETTER[letter] for letter in token)
         if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders treat the start of a text differently, so decode it after another token.

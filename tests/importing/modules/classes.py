@@ -250,6 +250,27 @@ class InsistsOnBfloat16(Tiny):
         return self.head(self.hidden(ids) * self.gains)
 
 
+class Moody(Recurrent):
+    """It fails on one input that no check tries."""
+
+    def forward(self, ids):
+        if ids[0, :3].tolist() == [7, 7, 7]:
+            raise ValueError("three sevens")
+        return super().forward(ids)
+
+
+CHARACTERS = list("abcdefghijklmnopqrstuvwxyz .,0123456!")
+
+
+@torch.no_grad()
+def greedy(module, ids, count):
+    """The author's own loop, which crops to the context."""
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(int(module.eval().plain(torch.tensor([ids[-CONTEXT:]]))[0, -1].argmax()))
+    return ids[-count:]
+
+
 def built(kind):
     torch.manual_seed(0)
     return kind()

@@ -74,7 +74,7 @@ class Answer:
         for one in scores + new_tokens:
             if one.token == NO_TOKEN:
                 return UnavailableError(
-                    "the model's logits are not finite; a 16-bit --dtype may have overflowed"
+                    one.problem or "the model's logits are not finite; a 16-bit --dtype may have overflowed"
                 )
         if scores:
             self.prompt_logprobs += map(self._logprob_entry, scores)

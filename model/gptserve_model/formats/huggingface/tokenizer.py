@@ -16,13 +16,11 @@ from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import ModelError, TextError
 from gptserve_model.formats.checkpoint import refuse_placeholder
 from gptserve_model.formats.huggingface.folder import CONFIG, SMALL_FILES, ModelFolder
-from gptserve_model.tokenizers.tokenizer import Tokenizer
+from gptserve_model.tokenizers.tokenizer import PROBES, Tokenizer
 
 log = logging.getLogger(__name__)
 
 TheirTokenizer = transformers.PreTrainedTokenizerFast
-# What tokenizers' settings treat differently: the start of a text, spaces, digits, accents and bytes.
-PROBES = ["the tide is low", " Two  spaces,\n\ta tab.\n\n", "It's 12345.67 (or so)!", "naïve e\u0301 雪 🦊"]
 
 
 def load_tokenizer(folder: ModelFolder) -> TheirTokenizer:
@@ -81,9 +79,30 @@ def convert_tokenizer(theirs: TheirTokenizer, rows: int) -> Tokenizer:
     return ours
 
 
-def read_defaults(folder: ModelFolder, theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
-    sources = [folder.settings("generation_config.json"), folder.settings(CONFIG)]
+def convert_object(theirs: object, rows: int) -> tuple[Tokenizer, GenerationDefaults]:
+    """A tokenizer that the caller has loaded, with its special tokens and chat template."""
+    if not isinstance(theirs, TheirTokenizer):
+        raise _not_convertible(type(theirs).__name__)
+    return convert_tokenizer(theirs, rows), _defaults([], theirs, rows)
 
+
+def with_models_defaults(defaults: GenerationDefaults, model: Any, rows: int) -> GenerationDefaults:
+    """Adds what a loaded transformers model says of itself, so that it behaves as its folder would."""
+    configs = [getattr(model, name, None) for name in ("generation_config", "config")]
+    own = _defaults([config.to_dict() for config in configs if config is not None], None, rows)
+    ends = {
+        "bos_id": defaults.bos_id if own.bos_id is None else own.bos_id,
+        "eos_ids": tuple(dict.fromkeys([*own.eos_ids, *defaults.eos_ids])),
+        "on_context_full": own.on_context_full,
+    }
+    return defaults.model_copy(update=ends)
+
+
+def read_defaults(folder: ModelFolder, theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
+    return _defaults([folder.settings("generation_config.json"), folder.settings(CONFIG)], theirs, rows)
+
+
+def _defaults(sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
     def ids(key: str) -> list[int]:
         """The model's own, and then the tokenizer's, which is often all that a fine-tune changes."""
         named: Any = next((source[key] for source in sources if source.get(key) is not None), [])

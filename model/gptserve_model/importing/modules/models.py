@@ -4,7 +4,6 @@ import logging
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import RecordingError
-from gptserve_model.importing.recording.record import record
 from gptserve_model.language_module import LanguageModule
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
@@ -17,6 +16,9 @@ def model_of(
     name: str, lm: LanguageModule, tokenizer: Tokenizer | None, defaults: GenerationDefaults
 ) -> Model | ModuleModel:
     """A `Model` if the module can be recorded. Either may share its tensors with `lm`."""
+    # It is imported late, so that a start from a checkpoint does not wait for the recorder.
+    from gptserve_model.importing.recording.record import record
+
     try:
         recording = record(lm)
     except RecordingError as error:

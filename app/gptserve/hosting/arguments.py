@@ -1,0 +1,47 @@
+"""Sorts the keywords of `load` and `serve` into those that describe the model and those that run it."""
+
+from os import PathLike
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gptserve.backends.settings import RunnerSettings
+from gptserve.hosting.startup import Source
+from gptserve_model.errors import GptserveError, describe
+from gptserve_model.importing.modules.live import LiveModule, is_module
+from gptserve_model.importing.modules.settings import ModuleSettings
+from gptserve_model.importing.settings import ImportSettings
+
+Settings = TypeVar("Settings", bound=RunnerSettings)
+Fields = TypeVar("Fields", bound=BaseModel)
+
+
+def read_arguments(
+    model: Any, keywords: dict[str, Any], kind: type[Settings]
+) -> tuple[Source, ImportSettings, Settings]:
+    """Raises an error that names the first keyword at fault."""
+    remaining = dict(keywords)
+    source: Source
+
+    def take(fields: type[Fields]) -> Fields:
+        return fields(**{name: remaining.pop(name) for name in fields.model_fields if name in remaining})
+
+    try:
+        if is_module(model):
+            source, importing = LiveModule(model, take(ModuleSettings)), ImportSettings()
+            _refuse(remaining, ImportSettings, "a checkpoint file that other code saved")
+        elif model is None or isinstance(model, str | PathLike):
+            source, importing = model, take(ImportSettings)
+            _refuse(remaining, ModuleSettings, "a torch module")
+        else:
+            raise GptserveError(
+                f"a model is a torch module, a path or a hub name, not a {type(model).__name__}"
+            )
+        return source, importing, kind(**remaining)
+    except ValidationError as error:
+        raise GptserveError(describe(error)) from None
+
+
+def _refuse(keywords: dict[str, Any], fields: type[BaseModel], purpose: str) -> None:
+    if misplaced := keywords.keys() & fields.model_fields.keys():
+        raise GptserveError(f"{min(misplaced)}: it is only for {purpose}")

@@ -1,0 +1,1 @@
+"""Our tokenizer from the objects that a training script has at hand."""
