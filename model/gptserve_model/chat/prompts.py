@@ -28,7 +28,7 @@ class Conversation:
 
 
 class ChatPrompts:
-    """Makes one model's prompts. Any thread may call it, and a call waits for the template's process."""
+    """Makes one model's prompts. Any thread may call it, and a call blocks while the template renders."""
 
     def __init__(self, model: ModelInfo) -> None:
         self._model = model

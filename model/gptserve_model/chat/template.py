@@ -34,7 +34,7 @@ class ChatTemplate:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = _Worker(self.source)
-            result = self._worker.ask(variables)
+            result = self._worker.render(variables)
         if "error" in result:
             raise ChatError(f"the model's chat template {result['error']}")
         return result["text"]
@@ -65,7 +65,8 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, variables: dict[str, Any]) -> dict[str, str]:
+    def render(self, variables: dict[str, Any]) -> dict[str, str]:
+        """Send the variables, and wait for the `text` or an `error`."""
         assert self._process.stdout
         self._send(variables)
         line = self._process.stdout.readline()

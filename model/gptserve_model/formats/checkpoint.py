@@ -104,7 +104,7 @@ def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str
 
 
 def refuse_placeholder(path: Path) -> None:
-    """Name the files that are most often mistaken for a model's own."""
+    """Refuse a Git LFS pointer or a GGUF file, which are often mistaken for a model's weights."""
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):

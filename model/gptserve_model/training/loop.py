@@ -113,7 +113,7 @@ class Run:
         files.take_over(state)
         if state.manifest.kept and self._status.settings.init and not self._status.step:
             state.manifest.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
-        # The checkpoint may be missing, or from an evaluation that left no mark on the state.
+        # The best model is written again: the file may be missing, or from the evaluation at an early stop.
         files.save(state, state.best_model() if state.best else None)
         self._announce()
 
@@ -131,6 +131,7 @@ class Run:
         )  # fmt: skip
 
     def train(self, on_report: Callable[[Report], None], stop: threading.Event) -> Result | None:
+        """Take steps, and evaluate and save when it is due, until the budget is spent or `stop` is set."""
         status, recipe, group, files = self._status, self._recipe, self._group, self._files
         metrics = MetricsLog(files.out, status.step) if files else None
         origin = self._clock() - status.seconds
@@ -192,7 +193,11 @@ class Run:
         return due and warmed and status.seconds >= self._next_pause_seconds
 
     def _evaluate(self, report: Report, scheduled: bool) -> tuple[Report, Model | None]:
-        """Also returns the model if it is the best so far. Only a scheduled evaluation marks the state."""
+        """Add a validation loss and a sample to the report, and return the model too if it is the best yet.
+
+        The evaluation at an early stop is not `scheduled`. It leaves the state alone, so that a resumed run
+        ends as an unbroken one would.
+        """
         state, status, context = self._state, self._status, self._recipe.context
         trained = self._tokens / max(1, report.progress * self._evaluations)
         validation_tokens = max(MIN_VALIDATION_TOKENS, trained / TRAINED_PER_VALIDATION_TOKEN)
@@ -234,7 +239,7 @@ class Run:
 
     @property
     def _loss_to_beat(self) -> float:
-        """That of the model from --init, or else of an even guess."""
+        """The loss of the model from --init, or else that of a uniform distribution over the vocabulary."""
         initial_loss = self._state.manifest.initial_loss
         return math.log(self._state.model.config.vocab_size) if initial_loss is None else initial_loss
 

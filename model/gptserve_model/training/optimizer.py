@@ -22,7 +22,7 @@ class Optimizer:
     """
 
     def __init__(self, config: ModelConfig, weights: Weights, recipe: Recipe, moments: Weights) -> None:
-        """`moments` is all the state there is. It is filled in if it is empty, and updated in place."""
+        """`moments` is the optimiser's whole state. It is filled in if it is empty, and updated in place."""
         self._weights, self._recipe, self._moments = weights, recipe, moments
         inner = [name for name, w in weights.items() if name.startswith("layers.") and w.ndim == 2]
         self._muon = inner if recipe.optimizer == "muon" else []
@@ -59,15 +59,16 @@ class Optimizer:
         )  # fmt: skip
 
     def _step_muon(self, rate: float, momentum: float) -> None:
-        alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        # Matrices of one shape are stacked, so that one batched call orthogonalises them all.
+        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name in self._muon:
             weight, mean = self._weights[name], self._moments[f"mean.{name}"]
             mean.lerp_(_gradient(weight), 1 - momentum)
             direction = _gradient(weight).lerp_(mean, momentum)
             rows = self._parts.get(name.split(".")[2], [len(weight)])
             for part, part_direction in zip(weight.split(rows), direction.split(rows), strict=True):
-                alike[part.shape].append((part, part_direction))
-        for (outputs, inputs), pairs in alike.items():
+                by_shape[part.shape].append((part, part_direction))
+        for (outputs, inputs), pairs in by_shape.items():
             directions = torch.stack([direction for _, direction in pairs])
             updates = orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
             parts = [part for part, _ in pairs]

@@ -28,7 +28,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def all_reduce(self, *values: float) -> list[float]:
-        """Each value summed over the group. Everyone waits here, and then knows the same."""
+        """Each value summed over the group. It blocks until every process has called it."""
         if self.size == 1:
             return list(values)
         sums = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -37,7 +37,7 @@ class ProcessGroup:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block is refused in one process, it ends them all, and none is left waiting."""
+        """If the block raises in one process, raise in them all, so that none is left waiting."""
         try:
             yield
         except (GptserveError, OSError):
@@ -70,7 +70,7 @@ def join_process_group(device: str) -> Iterator[ProcessGroup]:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns a step's activations to the system, and faulting them in again can double its time."""
+    """Stop glibc from returning freed activations to the system. Page faults can double a step's time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

@@ -85,7 +85,7 @@ class Recipe(BaseModel):
         return min(1.0, (step + 1) / self.warmup_steps) * decay
 
     def dropout_after(self, epochs: float) -> Dropout:
-        """Dropout only slows learning until the text has been seen several times."""
+        """The dropout after this many epochs. By default it starts at 0, as new text cannot be overfitted."""
         share = min(0.2, 0.05 * (epochs // 4)) if self.dropout is None else self.dropout
         return Dropout(**dict.fromkeys(self.dropout_sites, share))
 
@@ -179,7 +179,7 @@ def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: s
 
 
 def has_bfloat16(device: str) -> bool:
-    """Whether it is multiplied in hardware. Emulated, it is many times slower than float32."""
+    """Whether the device multiplies bfloat16 in hardware. Emulation is many times slower than float32."""
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     allowed = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"

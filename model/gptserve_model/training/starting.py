@@ -39,7 +39,7 @@ def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGr
 
 
 def resume(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
-    """Options may be left out or repeated. Only the budget and the use of the machine may differ."""
+    """The saved state of a run. Options may be left out or repeated, and only CHANGEABLE_ON_RESUME differ."""
     state = State.load(state_path(out))
     status = state.status
     for name, value in settings.model_dump(exclude_unset=True).items():

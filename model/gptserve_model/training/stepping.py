@@ -57,10 +57,14 @@ class Stepper:
         self._loss: Callable[[Tensor, Dropout], Tensor] = module if self._ddp is None else self._ddp
 
     def precision(self) -> AbstractContextManager[Any]:
+        """Autocast to bfloat16, if the recipe asks for mixed precision."""
         return torch.autocast(self._group.device.type, torch.bfloat16, enabled=self._recipe.bfloat16)
 
     def step(self, step: int, progress: float) -> float:
-        """Returns this process's part of the loss; or NaN, moving nothing, if the gradient is not finite."""
+        """Take one step and return this process's part of the loss.
+
+        If the gradient is not finite, no weight changes and the result is NaN.
+        """
         recipe, group = self._recipe, self._group
         torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, group.rank]).generate_state(1)[0]))
         dropout = recipe.dropout_after(step * recipe.batch * recipe.context / self._corpus.training_tokens)

@@ -34,15 +34,15 @@ log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 32
 PROBE_SPAN = 4096  # Positions are spread this far. Further out, float32's rounding of the angles shows.
-# Of the largest logit. Rounding gives under 1e-5 on GPT-2 and SmolLM2, so this leaves a wide margin.
+# This is a share of the largest logit. Rounding gives under 1e-5 on GPT-2 and SmolLM2, so the margin is wide.
 LOGIT_TOLERANCE = 1e-3
 
 # transformers' verbosity, and torch's default dtype while it builds a model, belong to the whole process.
-_ONE_AT_A_TIME = threading.Lock()
+_TRANSFORMERS_LOCK = threading.Lock()
 
 
 def download_weights(base: ModelFolder, adapter: ModelFolder | None) -> None:
-    """Only once the settings are known to be ones that we can run, because weights are large."""
+    """Check that we can run the settings, and only then download the weights, which are large."""
     with _running_transformers():
         convert_config(parse_config(base.settings(CONFIG)))
         if adapter:
@@ -94,9 +94,14 @@ def convert_text_parts(folder: ModelFolder) -> tuple[Tokenizer, GenerationDefaul
 
 @contextmanager
 def _running_transformers() -> Iterator[None]:
-    """In silence, as its reports would break a log, and with the caller's random numbers left alone."""
+    """Silence transformers, whose output would break a log, and restore the caller's random state after."""
     output: Any = transformers.logging  # It has no annotations.
-    with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), torch.no_grad():
+    with (
+        _TRANSFORMERS_LOCK,
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng([]),
+        torch.no_grad(),
+    ):
         verbosity, had_bars = output.get_verbosity(), output.is_progress_bar_enabled()
         output.set_verbosity(logging.CRITICAL)
         output.disable_progress_bar()
@@ -111,7 +116,7 @@ def _running_transformers() -> Iterator[None]:
 
 @contextmanager
 def _reading(part: str) -> Iterator[None]:
-    """Files that the libraries do not expect can make them raise anything, and seldom say where."""
+    """Turn any failure into a ModelError that names `part`, as the libraries seldom say what they read."""
     try:
         yield
     except GptserveError:
@@ -152,7 +157,7 @@ def _their_logits(module: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:
 
 
 def _check_logits(model: Model, ids: Tensor, positions: Tensor, expected: Tensor) -> None:
-    """The net under the refusals by name: it catches options that we have not heard of."""
+    """Compare our logits with transformers'. This catches options that no check by name knows of."""
     config = model.config.model_copy(update={"context": int(positions[-1]) + 1})  # for a short rotary table
     weights = Converted(with_derived(config, model.weights), torch.float32)
     difference = (forward(config, TorchOps(config, weights, ids, positions)) - expected).abs().max()

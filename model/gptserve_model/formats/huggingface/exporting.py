@@ -19,7 +19,7 @@ from gptserve_model.weights import Weights, weight_shapes
 
 
 def export_folder(model: Model, folder: Path) -> None:
-    """The model appears whole or not at all."""
+    """Write the model into `folder`, where it appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ModelError(
             f"{folder.absolute()} exists and is not an empty folder; "

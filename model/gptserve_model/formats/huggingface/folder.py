@@ -47,7 +47,7 @@ class ModelFolder:
 
     @property
     def identity(self) -> str:
-        """What stays the same when the model is saved again, or gets a new revision."""
+        """A name for the model that stays the same when it is saved again, or gets a new revision."""
         return self.hub_name or str(self.path)
 
     @property

@@ -15,7 +15,8 @@ from gptserve_model.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-READ_ATTEMPTS = 3  # of a folder that changes while it is read; saving a model takes less time than these
+# A folder that changes while it is read is read again. Set by hand, to outlast the saving of a model.
+READ_ATTEMPTS = 3
 
 
 def load_folder(source: str, name: str) -> Model:
@@ -25,7 +26,7 @@ def load_folder(source: str, name: str) -> Model:
     base, adapter = folder.base(), folder if folder.has_adapter else None
 
     def convert() -> Contents:
-        from gptserve_model.formats.huggingface.conversion import convert_model  # imports transformers
+        from gptserve_model.formats.huggingface.conversion import convert_model  # It loads transformers.
 
         model = convert_model(base, adapter)
         return model.weights, checkpoint_metadata(model)
@@ -87,5 +88,5 @@ def _converted(
 
 
 def _converter_version() -> str:
-    """Changes with our conversion's source and with transformers' release, as the result may."""
+    """A value that changes with our conversion's source and transformers' release, as the result may."""
     return version("transformers") + source_digest(Path(__file__).parent, "*.py")

@@ -61,7 +61,7 @@ def load_tokenizer(folder: ModelFolder) -> TheirTokenizer:
 
 
 def convert_tokenizer(theirs: TheirTokenizer, rows: int) -> Tokenizer:
-    """For a model with `rows` rows in its embedding. The result is checked against `theirs`."""
+    """Our tokenizer for a model with `rows` rows in its embedding, checked against `theirs`."""
     definition = json.loads(theirs.backend_tokenizer.to_str())
     left_out = _drop_tokens_without_rows(definition, rows, _default_template(theirs) or "")
     if theirs.split_special_tokens:
@@ -85,7 +85,7 @@ def read_defaults(folder: ModelFolder, theirs: TheirTokenizer | None, rows: int)
     sources = [folder.settings("generation_config.json"), folder.settings(CONFIG)]
 
     def ids(key: str) -> list[int]:
-        """The model's own, and then the tokenizer's, which is often all that a fine-tune changes."""
+        """The model's ids for a special token, then the tokenizer's, which a fine-tune may change alone."""
         named: Any = next((source[key] for source in sources if source.get(key) is not None), [])
         candidates = [*(named if isinstance(named, list) else [named]), getattr(theirs, key, None)]
         # A small model made from GPT2Config keeps the default 50256, which it can never produce.

@@ -60,7 +60,7 @@ def their_names(ours: str, gpt2: bool) -> list[str]:
 
 
 def read_tensors(files: list[Path]) -> Weights:
-    """Read, and not mapped: a mapped file that is saved again meanwhile would end the process."""
+    """Read the files without mapping them, since a mapped file that is saved again would end the process."""
     tensors: Weights = {}
     for file in files:
         tensors |= (

@@ -37,6 +37,7 @@ class Corpus:
         self.training_tokens = split
 
     def check_size(self, context: int) -> None:
+        """Refuse a corpus that is too short for one training window and a validation loss."""
         if self.training_tokens <= context or len(self.validation) < 2:
             total = self.training_tokens + len(self.validation)
             raise TextError(

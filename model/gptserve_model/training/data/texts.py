@@ -123,7 +123,7 @@ def is_pipe(path: Path) -> bool:
 
 @contextmanager
 def open_texts(paths: Sequence[Path], encoding: str | None, text_field: str) -> Iterator[Texts]:
-    """Text is read several times over, so each pipe is first copied to a private temporary file."""
+    """Find each file's format. A pipe is copied to a private file, since text is read several times."""
     with ExitStack() as copies:
         files = []
         for name in paths:
@@ -152,7 +152,7 @@ def _copy_of(pipe: Path) -> Iterator[Path]:
 
 
 def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
-    """A pipe has no suffix to say that it is JSON Lines, and many programs save those as .json."""
+    """Whether a pipe or a .json file holds JSON Lines, which its name cannot show."""
     named_json = file.name.suffix.lower() == ".json"
     if not named_json and (file.path == file.name or file.name.suffix):
         return False
@@ -171,7 +171,7 @@ def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
 
 
 def _is_utf8(file: TextFile, encoding: str) -> bool:
-    """Whether `encoding` would garble the file. Most encodings take any bytes, so they would not say."""
+    """Whether the file is UTF-8, which `encoding` would garble. Most encodings decode any bytes silently."""
     wide_characters = stray_bytes = 0
     with file.path.open(encoding="utf-8", errors="surrogateescape") as text:
         while piece := text.read(PIECE_CHARACTERS):

@@ -58,7 +58,7 @@ def cached_tokens(texts: Texts, settings: TrainSettings, base: ModelInfo | None)
 
 
 class _Job:
-    """All that decides a corpus's tokens."""
+    """The texts and settings that decide a corpus's tokens, and so the name of its cache entry."""
 
     def __init__(self, texts: Texts, settings: TrainSettings, base: ModelInfo | None) -> None:
         self._texts, self._base = texts, base
@@ -74,7 +74,7 @@ class _Job:
         return ENTRY_PREFIX + hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
 
     def tokenize_into(self, entry: Path) -> Tokens | None:
-        """The folder `entry` appears whole or not at all."""
+        """Tokenize the texts into the folder `entry`, which appears whole or not at all."""
         with writing(entry), tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=entry.parent) as scratch:
             partial = Path(scratch, "entry")
             partial.mkdir(PRIVATE_FOLDER_MODE)
@@ -113,7 +113,7 @@ def _create_private(path: Path) -> IO[bytes]:
 
 
 def _write(entry: Path, tokenizer: Tokenizer, ids: tokenizing.Ids) -> None:
-    """Nothing is synced, because the digests show what a power cut has damaged."""
+    """Write an entry's files. There is no fsync, because the digests show what a power cut has damaged."""
     kind = _id_type(tokenizer)
     digest = hashlib.sha256()
     definition = tokenizer.definition.encode()
@@ -129,7 +129,7 @@ def _write(entry: Path, tokenizer: Tokenizer, ids: tokenizing.Ids) -> None:
 
 
 def _read(entry: Path) -> Tokens | None:
-    """None if the entry is missing or damaged."""
+    """An entry's tokens, or None if it is missing or damaged."""
     try:
         digests = [file_digest(entry / name) for name in ("tokens", "tokenizer.json")]
         if (entry / "digests").read_bytes() != " ".join(digests).encode():
@@ -144,7 +144,7 @@ def _read(entry: Path) -> Tokens | None:
 
 
 def _remove_leftovers(root: Path) -> None:
-    """Entries of other versions go at once: nothing reads them, and their files may not be private."""
+    """Remove abandoned scratch folders, and entries of other versions, which may not be private."""
     for entry in root.iterdir():
         if entry.name.startswith(SCRATCH_PREFIX):
             if time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:

@@ -22,7 +22,7 @@ EOS_POINT = sys.maxunicode + 1  # This stands for the end of a text among code p
 
 
 def by_character(texts: Texts) -> tuple[Tokenizer, Ids]:
-    """The ids are the tokenizer's own, by a table look-up that is far faster."""
+    """A character-level tokenizer and its ids. A table gives them far faster than the tokenizer would."""
     seen = np.zeros(EOS_POINT + 1, bool)
     for piece in texts.pieces(END_OF_TEXT):
         seen[_code_points(piece)] = True

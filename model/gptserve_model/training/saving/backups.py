@@ -42,7 +42,7 @@ def _copy(path: Path, copy: Path) -> None:
 
 
 def still_intact(folder: Path, kept: Digests) -> Digests:
-    """Those that the user has not moved or changed since. Only they are ours to remove."""
+    """The backups that the user has not moved or changed. A run may remove only these."""
     return {
         name: digest
         for name, digest in kept.items()

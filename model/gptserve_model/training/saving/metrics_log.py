@@ -39,7 +39,7 @@ class MetricsLog:
     """Writes the log and the picture beside a checkpoint."""
 
     def __init__(self, out: Path, step: int) -> None:
-        """Keeps what an earlier process logged up to `step`; the rest is about to happen again."""
+        """Keep what an earlier process logged up to `step`. Later steps are about to be taken again."""
         self._log, self._picture = log_path(out), picture_path(out)
         logged = _reports_in(self._log.read_bytes()) if step and self._log.exists() else []
         self._reports = [report for report in logged if report.step <= step]
@@ -47,6 +47,7 @@ class MetricsLog:
         self._write_log()
 
     def add(self, report: Report) -> None:
+        """Log every evaluation, and enough other steps to make about LOG_LINES in a run."""
         if (
             report.validation_loss is None
             and self._reports
@@ -71,6 +72,7 @@ class MetricsLog:
             self._log_is_current = False
 
     def draw(self) -> None:
+        """Write the picture, and bring the log up to date if it is behind."""
         if not self._log_is_current:
             self._write_log()
         try:
@@ -131,7 +133,7 @@ def _line(report: Report) -> bytes:
 
 
 def _reports_in(content: bytes) -> list[Report]:
-    """Damaged lines are left out."""
+    """The reports in a log, without its damaged lines."""
     parser = TypeAdapter(Report)
     reports = []
     for line in content.splitlines():

@@ -103,12 +103,14 @@ class RunFiles:
             self._unsaved_model = None
 
     def discard_backups(self) -> None:
+        """Remove the copies of what the run replaced, now that it has ended well."""
         for name in still_intact(self.out.parent, self._manifest.kept):
             with suppress(OSError):  # On Windows it may be open.
                 self.out.with_name(name).unlink()
                 del self._manifest.kept[name]
 
     def report_backups(self) -> None:
+        """Tell the user where the model that the run replaced is kept."""
         kept = self._manifest.kept
         for copy in backups_of(self.out, kept) or backups_of(state_path(self.out), kept):
             log.warning("What was there before is kept as %s until a run ends well.", copy)
@@ -131,7 +133,7 @@ def claim_run_files(
 
 
 def without_own_files(sources: Sequence[Path], out: Path) -> list[Path]:
-    """When a command is given again to resume, a pattern such as texts/* also names what the run wrote."""
+    """`sources` without what the run wrote, which a pattern such as texts/* also matches on resuming."""
     own = [path for path, is_ours in _side_files(out).items() if path.is_file() and is_ours(path)]
     own += [out] if out.is_file() and is_checkpoint(out) else []
     own += [out.parent / name for name in (read_manifest(state_path(out)) or Manifest()).kept]
@@ -144,7 +146,7 @@ def _side_files(out: Path) -> dict[Path, Callable[[Path], object]]:
 
 
 def _foreign_files(out: Path) -> list[Path]:
-    """What has the name of a side file, and is not one."""
+    """The files that have the name of a side file, but that no run wrote."""
     return [
         path
         for path, is_ours in _side_files(out).items()

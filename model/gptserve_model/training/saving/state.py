@@ -78,7 +78,7 @@ class State:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None if there is no training state at `path`."""
+    """The manifest of the training state at `path`, or None if there is no such state."""
     try:
         with safe_open(path, framework="pt", backend="pread") as file:
             metadata = file.metadata() or {}
