@@ -47,7 +47,8 @@ def test_torchs_own_layers(options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("batch_first", "fault"), [(True, "not causal"), (False, "across the rows of a batch")]
+    ("batch_first", "fault"),
+    [pytest.param(True, "not causal", marks=pytest.mark.slow), (False, "across the rows of a batch")],
 )
 def test_a_model_that_cannot_generate_is_refused_with_its_fault(batch_first, fault, tmp_path):
     theirs = FromTorchLayers(causal=False, batch_first=batch_first)

@@ -40,6 +40,7 @@ def logged_steps(out):
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_stopping_and_resuming_gives_the_unbroken_weights(text_file):
     unbroken, _, _ = run(text_file, "unbroken", **OPTIONS)
     out, result, _ = run(text_file, stop_after=5, **OPTIONS)
