@@ -21,13 +21,13 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-ch
 def test_replicas_agree_stream_cancel_survive_a_kill_and_scale():
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs Linux namespaces")
-    with tempfile.TemporaryDirectory() as home:  # short, because Ray keeps sockets in it
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # with this, it does not ask at all
+    with tempfile.TemporaryDirectory() as home:  # Its path is short, since Ray keeps sockets in it.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # With this, Ray does not ask at all.
         environment = os.environ | {
             "HOME": home,
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes 127.0.0.1 the node's address.
             "GPTSERVE_API_KEY": "open-sesame",
         }
         result = subprocess.run(

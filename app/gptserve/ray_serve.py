@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import os
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,16 +10,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
 from gptserve.api.app import create_app
-from gptserve.api.observability.logs import logging_to_stderr
-from gptserve.api.settings import ServerSettings, variables
+from gptserve.api.observability.logs import logging_to
+from gptserve.api.settings import ServerSettings
+from gptserve.api.variables import read_variables
 from gptserve.hosting.startup import open_catalog
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
 
-RAYS_OWN = {"host", "port"}
+PROXY_OPTIONS = {"host", "port"}
 
 
 class Scaling(BaseModel):
+    """The settings of Ray's autoscaler, under Ray's own names."""
+
     model_config = ConfigDict(extra="forbid")
 
     min_replicas: int = Field(1, ge=0)
@@ -31,14 +34,18 @@ class Scaling(BaseModel):
 
 @serve.ingress()
 class Replica:
+    """One process of the deployment, with its own engines behind the usual application."""
+
     def __init__(self, model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
-        self._settings, self._open = settings, ExitStack()
+        self._settings = settings
+        self._resources = ExitStack()
         log = logging.getLogger("gptserve")
         log.setLevel(logging.INFO)
         log.propagate = False
-        self._open.enter_context(logging_to_stderr(settings.log_format == "json", log))
-        self._catalog = self._open.enter_context(open_catalog(model, importing, settings, settings.max_queue))
-        gc.freeze()
+        self._resources.enter_context(logging_to(sys.stderr.fileno(), settings.log_format == "json", log))
+        catalog = open_catalog(model, importing, settings, settings.max_queue)
+        self._catalog = self._resources.enter_context(catalog)
+        gc.freeze()  # A full collection over torch's and Numba's objects would pause every stream.
 
     def __serve_build_asgi_app__(self) -> Any:
         return create_app(self._catalog, self._settings)
@@ -51,21 +58,19 @@ class Replica:
             raise GptserveError("the engine failed; the cause is in this replica's log")
 
     def __del__(self) -> None:
-        self._open.close()
+        self._resources.close()
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """Takes `model`, the fields of `Scaling`, and the options of `gptserve serve` or their variables."""
-    kinds = (ServerSettings, ImportSettings)
-    found = {"model": os.environ.get("GPTSERVE_MODEL") or None} | variables(kinds[0]) | variables(kinds[1])
-    from_variables = {name: value for name, value in found.items() if name not in RAYS_OWN}
-    given: dict[str, Any] = {"threads": 1} | from_variables | arguments
-    if theirs := given.keys() & RAYS_OWN:
-        raise GptserveError(f"{min(theirs)}: Ray's proxy does the listening; set it in Ray's http_options")
+    if refused := arguments.keys() & PROXY_OPTIONS:
+        raise GptserveError(f"{min(refused)}: Ray's proxy does the listening; set it in Ray's http_options")
+    variables = {name: value for name, value in read_variables().items() if name not in PROXY_OPTIONS}
+    given: dict[str, Any] = {"threads": 1} | variables | arguments
     model = given.pop("model", None)
     try:
-        settings = ServerSettings(**{name: given.pop(name) for name in given.keys() & kinds[0].model_fields})
-        importing = ImportSettings(**{name: given.pop(name) for name in given.keys() & kinds[1].model_fields})
+        settings = ServerSettings(**_pop_fields(given, ServerSettings))
+        importing = ImportSettings(**_pop_fields(given, ImportSettings))
         scaling = Scaling(**given)
     except ValidationError as error:
         raise GptserveError(describe(error)) from None
@@ -74,9 +79,13 @@ def build(arguments: dict[str, Any]) -> serve.Application:
         name="gptserve",
         autoscaling_config=scaling.model_dump(),
         ray_actor_options={"num_cpus": settings.threads, "num_gpus": int(settings.device == "cuda")},
-        # More than the engine takes, so that an overload gets our 429 and not an endless wait in Ray's queue.
+        # This is more than the engine takes, so that an overload gets our 429 and does not wait in Ray.
         max_ongoing_requests=2 * (settings.max_batch + settings.max_queue),
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config={"enable_access_log": False},
     )(Replica)
     return deployment.bind(model, settings, importing)
+
+
+def _pop_fields(values: dict[str, Any], kind: type[BaseModel]) -> dict[str, Any]:
+    return {name: values.pop(name) for name in kind.model_fields if name in values}

@@ -1,5 +1,6 @@
 """The HTTP routes, over real sockets."""
 
+import itertools
 import json
 import socket
 import threading
@@ -24,7 +25,7 @@ def client():
 
 
 def test_a_plain_answer(client):
-    form = {"content-type": "application/x-www-form-urlencoded"}  # as `curl -d` sends it
+    form = {"content-type": "application/x-www-form-urlencoded"}  # This is what `curl -d` sends.
     answer = client.post(
         "/generate", content='{"prompt": "hi", "max_tokens": 5, "top_k": null}', headers=form
     ).json()
@@ -193,17 +194,22 @@ def test_a_client_that_stops_reading_holds_no_one_up(client):
 
 
 def test_slow_clients_time_out(monkeypatch):
-    for module in (intake, reply):
-        monkeypatch.setattr(module, "CLIENT_SECONDS", 0.2)
-    with serving(MODEL) as client:
+    monkeypatch.setattr(intake, "BODY_TIMEOUT_SECONDS", 0.2)
+    minutes = itertools.count(step=61)
+    with serving(MODEL, server={"clock": lambda: next(minutes)}, start=False) as client:
+        engine = client.engine
         # Otherwise the system's buffers might take the whole answer.
         client.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         with post_raw(client, ENDLESS, cut=5) as half_a_body:
             assert b" 400 " in half_a_body.recv(100)
-        with post_raw(client, ENDLESS | {"stream": True, "logprobs": 1}):
-            wait_until(lambda: client.engine.snapshot().statistics.generated_tokens)
-            wait_until(lambda: is_idle(client), seconds=120)
-    assert client.engine.snapshot().statistics.generated_tokens < ENDLESS["max_new_tokens"]
+        with post_raw(client, {"prompt": "a", "stream": True, "logprobs": 20, "max_tokens": 9000}):
+            wait_until(lambda: engine.snapshot().waiting)
+            while engine.snapshot().statistics.generated_tokens < 1000 and engine.step():  # It is a megabyte.
+                pass
+            wait_until(lambda: not client.server.server_state.tasks)
+            engine.step()
+            assert is_idle(client)
+    assert engine.snapshot().statistics.generated_tokens < 9000
 
 
 def test_a_hung_engine_fails_its_requests_and_ends_the_server(monkeypatch):
@@ -238,7 +244,7 @@ def test_a_queued_stream_is_kept_alive_by_comments(monkeypatch):
 
 def test_a_failure_after_the_headers_is_an_error_event():
     with serving(MODEL) as client:
-        client.engine.on_failure = lambda: None  # keep the server up, to see its health
+        client.engine.on_failure = lambda: None  # This keeps the server up, to show its health.
         client.engine.runner.step = lambda _: 1 / 0
         (event,) = read_events(client, "POST", "/generate", json=ENDLESS)
         assert event.json()["error"]["type"] == "server_error"

@@ -93,13 +93,14 @@ def test_two_thousand_hang_ups_leave_nothing_behind(client, caplog):
 
     before = requests_in_memory()
     with undisturbed(client):
-        for round_ in range(200):  # ten at a time, so that some are queued
+        for round_ in range(200):  # They go ten at a time, so that some are queued.
             bodies = [ENDLESS | {"stream": n % 2 == 0, "n": 1 + n % 3} for n in range(10)]
             sent = [post_raw(client, one, 5 * (n == 7), b"/v1/completions") for n, one in enumerate(bodies)]
             time.sleep(round_ % 6 / 1000)
             for connection in sent:
                 connection.close()
-    wait_until(lambda: requests_in_memory() <= before + 1)  # the engine's thread remembers its last message
+    # The engine's thread remembers its last message.
+    wait_until(lambda: requests_in_memory() <= before + 1)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

@@ -8,8 +8,8 @@ import transformers
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
-from gptserve.api.routes.chat import ChatBody
-from gptserve.api.routes.completions import CompletionBody
+from gptserve.api.routes.openai.chat import ChatBody
+from gptserve.api.routes.openai.completions import CompletionBody
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from tests.api.test_openai import HELLO, MODEL, TOKENIZER
 from tests.engine.decoding.test_text import byte_level, sentencepiece_style

@@ -9,6 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from gptserve.api.settings import ServerSettings
+from gptserve.api.variables import read_variables
 from tests.support.clients import MODEL, connect
 from tests.support.running import serving
 
@@ -116,7 +117,7 @@ def test_cors_is_for_the_named_sites_alone_and_needs_no_key_to_ask(locked):
 def test_with_no_key_another_sites_page_is_refused(client, headers, status):
     assert client.post("/generate", json=BODY, headers=headers).status_code == status
     assert client.get("/generate", params=BODY, headers=headers).status_code == status
-    assert client.get("/", headers=headers).status_code == 200  # a link to the playground may be anywhere
+    assert client.get("/", headers=headers).status_code == 200  # Any site may link to the playground.
 
 
 def test_a_browser_that_hides_its_page_gets_no_work_done(client):
@@ -142,7 +143,7 @@ def test_a_setting_that_could_never_match_is_refused(settings):
 def test_an_empty_variable_does_not_quietly_mean_no_key(monkeypatch):
     monkeypatch.setenv("GPTSERVE_API_KEY", "")
     with pytest.raises(ValidationError, match="is empty"):
-        ServerSettings()
+        ServerSettings(**read_variables())
 
 
 def test_a_request_cannot_name_a_path_or_start_a_download(client, tmp_path):

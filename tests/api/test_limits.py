@@ -1,18 +1,17 @@
 """Each limit lets its last value through and names itself at the next. No client crowds out the rest."""
 
 import json
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from types import SimpleNamespace
 
 import pytest
 
-from gptserve.api import errors
-from gptserve.api.intake import executors as workrooms
-from gptserve.api.server import connection
+from gptserve.api.backoff import Backoff
+from gptserve.api.intake import executors
 from gptserve.engine import admission
-from tests.support.clients import ENDLESS, MODEL, SEEDED, connect, is_idle, post_raw, undisturbed
+from tests.support.clients import ENDLESS, MODEL, SEEDED, Clock, connect, is_idle, post_raw, undisturbed
 from tests.support.running import serving, wait_until
 
 ONE = {"prompt": "a", "max_tokens": 1}
@@ -32,7 +31,7 @@ def schema_of(characters):
     return {"type": "null", "title": "x" * (characters - len('{"type": "null", "title": ""}'))}
 
 
-LIMITS = {  # the route, the limit, and a body of a given size
+LIMITS = {  # Each has a route, a limit, and a function that makes a body of a given size.
     "depth": ("/v1/completions", 100, lambda n: {"metadata": nested(n - 1)}),
     "fields": ("/v1/completions", 200, lambda n: dict.fromkeys(map(str, range(n - 2)))),
     "n": ("/v1/completions", 128, lambda n: {"n": n}),
@@ -77,20 +76,24 @@ def test_headers_that_never_end_are_cut_off(client, before):
     assert client.get("/health", headers={"Cookie": "x" * 100_000}).status_code == 200
 
 
-def test_a_connection_that_does_nothing_is_closed_and_a_slow_answer_is_not(client, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_SECONDS", 0)
+def test_a_connection_that_does_nothing_is_closed_and_a_slow_answer_is_not():
+    clock = Clock()
     with (
+        serving(MODEL, server={"clock": clock}, start=False) as client,
         post_raw(client, ENDLESS | {"n": 8}, path=b"/v1/completions"),
         connect(client) as silent,
         connect(client) as half,
     ):
         half.sendall(b"GET /health HT")
+        wait_until(lambda: client.engine.snapshot().waiting == 8)
+        clock.advance(75)
+        assert select.select([silent, half], [], [], 0.05)[0] == []
+        clock.now += 1
         for raw in (silent, half):
             with suppress(ConnectionResetError):
                 assert raw.recv(100) == b""
+        client.engine.step()
         assert client.engine.snapshot().running == 8
-    wait_until(lambda: not client.engine.snapshot().running)
-    client.get("/health", headers={"Connection": "close"})
 
 
 def test_attention_maps_are_bounded_in_tokens_and_values(client, monkeypatch):
@@ -116,13 +119,12 @@ def test_ten_times_too_many_are_refused_before_any_work_and_the_admitted_are_unt
         assert [one.result().json() for one in admitted] == [alone] * 4
 
 
-def test_the_more_are_refused_the_later_they_are_told_to_return(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 100.0)
-    monkeypatch.setattr(errors, "time", clock)
-    backoff = errors.Backoff()
+def test_the_more_are_refused_the_later_they_are_told_to_return():
+    clock = Clock()
+    backoff = Backoff(clock)
     waits = [backoff.seconds() for _ in range(1000)]
     assert [waits[n] for n in (0, 10, 30, 110, 999)] == [1, 1, 2, 6, 10]
-    clock.monotonic = lambda: 110.0
+    clock.now += 10
     assert backoff.seconds() == 1
 
 
@@ -140,6 +142,20 @@ def test_a_request_for_many_endless_answers_does_not_starve_another(client):
     wait_until(lambda: is_idle(client))
 
 
+@pytest.mark.parametrize(("method", "place"), [("POST", "json"), ("GET", "params")])
+def test_a_long_prompt_is_tokenized_off_the_event_loop(client, monkeypatch, method, place):
+    threads, prompt_ids = [], admission.prompt_ids
+
+    def noting_the_thread(*arguments):
+        threads.append(threading.current_thread().name)
+        return prompt_ids(*arguments)
+
+    monkeypatch.setattr(admission, "prompt_ids", noting_the_thread)
+    for length in (5, 5000):
+        client.request(method, "/generate", **{place: ONE | {"prompt": "a" * length}}).raise_for_status()
+    assert [name.startswith("gptserve-work") for name in threads] == [False, True]
+
+
 def test_huge_prompts_wait_their_turn_off_the_event_loop(monkeypatch):
     busy, release, prompt_ids = [], threading.Event(), admission.prompt_ids
 
@@ -150,7 +166,7 @@ def test_huge_prompts_wait_their_turn_off_the_event_loop(monkeypatch):
         return prompt_ids(model, prompt[:9])
 
     monkeypatch.setattr(admission, "prompt_ids", slowly)
-    monkeypatch.setattr(workrooms, "MAX_WAITING_BYTES", 1 << 20)
+    monkeypatch.setattr(executors, "MAX_PENDING_BYTES", 1 << 20)
     huge = ONE | {"prompt": "a" * ((4 << 20) - 100)}
     with serving(MODEL) as client, ExitStack() as stack:
         stack.callback(release.set)
@@ -159,14 +175,14 @@ def test_huge_prompts_wait_their_turn_off_the_event_loop(monkeypatch):
         assert client.get("/health").status_code == 200
         assert client.post("/generate", json=ONE | {"prompt": "a" * 5000, "regex": "ab"}).status_code == 200
         others = [stack.enter_context(post_raw(client, ONE | {"prompt": "a" * 100_001})) for _ in range(15)]
-        line = client.server.config.app.state.workrooms._bulk
-        wait_until(lambda: line._held == 1 << 20)
+        bulk = client.server.config.app.shared.executors.bulk
+        wait_until(lambda: bulk.load == 1 << 20)
         assert client.post("/generate", json=huge).status_code == 429
         assert len(busy) == 1
         for other in others:
             other.close()
-        client.get("/health")  # by which time the hang-ups have been seen
+        client.get("/health")  # By this time the hang-ups have been seen.
         release.set()
         assert b" 200 " in first.recv(100)
-        wait_until(lambda: line._held == 0)
+        wait_until(lambda: bulk.load == 0)
         assert len(busy) == 1

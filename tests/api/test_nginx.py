@@ -64,9 +64,8 @@ def test_streams_hang_ups_large_bodies_and_a_stopped_server(tmp_path):
         assert client.post("/generate", content=b'{"prompt": "a"}'.ljust(4 << 20)).status_code == 200
 
         seen, steps = [], [server.engine.runner.step for server in servers]
-        for server, step in zip(
-            servers, steps, strict=True
-        ):  # so that a buffered first token would never come
+        # The second step waits for the client, so a first token that nginx buffered would never come.
+        for server, step in zip(servers, steps, strict=True):
             server.engine.runner.step = lambda chunks, step=step: (
                 (chunks[0].position and wait_until(lambda: seen)) or step(chunks)
             )

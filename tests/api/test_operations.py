@@ -92,9 +92,8 @@ def test_a_process_logs_json_and_serves_on_while_nobody_reads_its_log():
             == 401
         )
         client.headers["Authorization"] = "Bearer secret-key"
-        ids = [
-            client.get("/v1/models").headers["x-request-id"] for _ in range(1000)
-        ]  # more than a pipe holds
+        # These make more lines than a pipe holds.
+        ids = [client.get("/v1/models").headers["x-request-id"] for _ in range(1000)]
         process.send_signal(signal.SIGTERM)
         log = client.startup_log + process.communicate(timeout=60)[1]
     lines = [json.loads(line) for line in log.splitlines()]
@@ -160,27 +159,29 @@ def test_a_mistaken_option_is_json_in_a_json_log():
 def test_the_log_outlives_a_bad_record_and_a_pipe_that_would_block():
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    handler, long = logs.BackgroundHandler(writing), "x" * 300_000  # more than a pipe holds
-    handler.setFormatter(logs.JsonFormatter())
-    for record in ({"msg": "%d", "args": ("text",), "name": "careless"}, {"msg": long}, {"msg": "last"}):
-        handler.emit(logging.makeLogRecord(record))
-    closer = threading.Thread(target=lambda: (handler.finish(), os.close(writing)))
-    closer.start()
+    logger, long = logging.Logger("careless"), "x" * 300_000  # This is more than a pipe holds.
+
+    def write_the_log():
+        with logs.logging_to(writing, as_json=True, logger=logger):
+            logger.warning("%d", "text")
+            logger.warning(long)
+            logger.warning("last")
+        os.close(writing)
+
+    threading.Thread(target=write_the_log).start()
     with open(reading) as pipe:  # noqa: PTH123
         first, *rest = (json.loads(line)["message"] for line in pipe)
     assert "careless could not be formatted" in first
     assert rest == [long, "last"]
 
 
-def test_a_log_that_is_not_read_drops_lines_and_says_so(monkeypatch):
-    monkeypatch.setattr(logs, "MAX_WAITING", 10)
+def test_a_log_that_is_not_read_drops_lines_and_says_so():
     reading, writing = os.pipe()
-    handler = logs.BackgroundHandler(writing)
-    for _ in range(1000):
-        handler.emit(logging.makeLogRecord({"msg": "x" * 100_000}))
-    with open(reading) as pipe:  # noqa: PTH123
+    logger = logging.Logger("unread")
+    with logs.logging_to(writing, as_json=False, logger=logger, capacity=10), open(reading) as pipe:  # noqa: PTH123
+        for _ in range(1000):
+            logger.warning("x" * 100_000)
         while (line := pipe.readline()).startswith(("x", "more")):
-            handler.emit(logging.makeLogRecord({"msg": "more"}))
-    handler.finish()
+            logger.warning("more")
     os.close(writing)
     assert "lines were dropped" in line

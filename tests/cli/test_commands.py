@@ -30,7 +30,7 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--kv-memory" in result.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "numba", "numpy", "fastapi"}
+    assert not imported & {"torch", "numba", "numpy", "fastapi", "pydantic_settings"}
 
 
 def test_serve_and_generate_agree_beside_a_users_own_modules(tmp_path):

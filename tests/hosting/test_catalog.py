@@ -210,7 +210,8 @@ def test_a_broken_file_is_logged_and_the_old_model_stays(client, tmp_path, caplo
 
 def test_a_running_request_finishes_on_the_old_weights(client, tmp_path):
     body, runner = {"prompt": "a", "max_tokens": 100_000}, client.catalog.current()[0].runner
-    runner.step = lambda chunks, step=runner.step: time.sleep(0.005) or step(chunks)  # to outlast the reload
+    # Slow steps make the request outlast the reload.
+    runner.step = lambda chunks, step=runner.step: time.sleep(0.005) or step(chunks)
     with httpx_sse.connect_sse(client, "POST", "/generate", json=body) as source:
         events = source.iter_sse()
         text = next(events).json()["text"]
@@ -243,7 +244,7 @@ def test_twenty_replacements_under_load_fail_nothing_and_leak_nothing(client, tm
         askers = [pool.submit(ask_until_done) for _ in range(3)]
         try:
             for letter in LETTERS[1:21]:
-                save(tmp_path, "first", letter, context=1500)  # 11 MB, held twice
+                save(tmp_path, "first", letter, context=1500)  # This is 11 MB, which is held twice.
                 wait_until(lambda letter=letter: said(client) == letter * 3)
                 served.add(client.catalog.current()[0])
                 memory.append(resident_megabytes())

@@ -88,7 +88,7 @@ def test_an_engine_is_not_made_to_sit_out_a_pause_that_fell_in_its_step():
 
 
 def test_a_body_that_comes_during_a_pause_is_not_late(monkeypatch):
-    monkeypatch.setattr(intake, "CLIENT_SECONDS", 2.0)
+    monkeypatch.setattr(intake, "BODY_TIMEOUT_SECONDS", 2.0)
     with serving(MODEL) as client, post_raw(client, {"prompt": "a", "max_tokens": 1}, cut=1) as slow:
         tasks = client.server.server_state.tasks
         wait_until(lambda: tasks)
@@ -108,13 +108,13 @@ import os, signal
 from gptserve.api.server import connection, process as server
 from gptserve.engine.decoding.sampler import Sampler
 connection.IDLE_SECONDS = server.IDLE_SECONDS = 2
-server.LONGEST_TICK_GAP_SECONDS, spec, signals = 0.2, Sampler.spec, [signal.SIGSTOP]
+server.MAX_TICK_GAP_SECONDS, spec, signals = 0.2, Sampler.spec, [signal.SIGSTOP]
 
 def stop_once(self):
     if self.seed == 13 and signals:
-        time.sleep(0.3)  # so that the watchdog sees this step before the pause
+        time.sleep(0.3)  # The watchdog sees this step before the pause,
         os.kill(os.getpid(), signals.pop())
-        time.sleep(0.3)  # and after it
+        time.sleep(0.3)  # and again after it.
     return spec(self)
 
 Sampler.spec = stop_once

@@ -17,6 +17,28 @@ SEEDED = {"prompt": "hello", "seed": 7, "max_new_tokens": 150, "logprobs": 2}
 ENDLESS = {"prompt": "a", "max_new_tokens": 100_000}
 
 
+class Clock:
+    """A clock that stands still until a test moves it."""
+
+    def __init__(self):
+        self.now = 0.0
+        self._readings = 0
+
+    def __call__(self):
+        self._readings += 1
+        return self.now
+
+    def advance(self, seconds):
+        """Move on once a server has read the present time, and wait until it has read the new one."""
+        self._wait_for_reading()
+        self.now += seconds
+        self._wait_for_reading()
+
+    def _wait_for_reading(self):
+        before = self._readings
+        wait_until(lambda: self._readings > before)
+
+
 def read_events(client, method, path, **request):
     with httpx_sse.connect_sse(client, method, path, **request) as source:
         return list(source.iter_sse())

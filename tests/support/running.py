@@ -120,7 +120,10 @@ def wait_until(condition, seconds=30):
 
 @contextmanager
 def serving(model, server=None, **settings):
-    """An HTTP client of a real server. Its `engine` attribute is the server's."""
+    """An HTTP client of a real server. Its `engine` attribute is the server's.
+
+    `server` holds the server's settings and its `clock`, and the other settings go to `open_engine`.
+    """
     with open_engine(model, **settings) as engine:
         catalog = Catalog()
         catalog.put(model.name, engine)
@@ -130,10 +133,10 @@ def serving(model, server=None, **settings):
 
 
 @contextmanager
-def serving_catalog(catalog, **settings):
+def serving_catalog(catalog, clock=None, **settings):
     with bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = Server(catalog, ServerSettings(drain_seconds=0, **settings))
+        server = Server(catalog, ServerSettings(drain_seconds=0, **settings), clock)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

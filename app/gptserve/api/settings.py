@@ -1,20 +1,24 @@
 """The options of `gptserve serve`, each also a GPTSERVE_ environment variable."""
 
-import os
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
+from pydantic import Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
 
 from gptserve.backends.settings import RunnerSettings
 
-FORMS = {
+EMPTY_VARIABLE = object()  # As `api_key`, it stands for a variable that is set but empty.
+
+# Each of these options has a pattern for its values, and an example for the error message.
+VALUE_FORMS = {
     "cors_origin": (r"\*|[a-z][\w+.-]*://[^/*]+", "https://example.com"),
     "allowed_host": (r"\*|[\w.-]+", "example.com"),
 }
 
 
 class ServerSettings(RunnerSettings):
+    """How models are served, besides how they are run. It reads no variable itself; see variables.py."""
+
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on. 0 takes a free one.")
     api_key: list[SecretStr] = Field(
@@ -44,11 +48,9 @@ class ServerSettings(RunnerSettings):
     @classmethod
     def _a_header_can_hold_each(cls, given: Any) -> list[str]:
         """Only a line break separates keys, since a key may hold spaces and commas."""
-        if given in (None, []):
-            if os.environ.get("GPTSERVE_API_KEY") == "":  # as when a secret was not found
-                raise ValueError(
-                    "the variable GPTSERVE_API_KEY is empty; set it, or unset it to serve with none"
-                )
+        if given is EMPTY_VARIABLE:
+            raise ValueError("the variable GPTSERVE_API_KEY is empty; set it, or unset it to serve with none")
+        if given is None:
             return []
         keys = []
         for one in given if isinstance(given, list) else [given]:
@@ -65,23 +67,14 @@ class ServerSettings(RunnerSettings):
     def _one_or_several(cls, values: Any) -> list[str]:
         return _words(values)
 
-    @field_validator(*FORMS, mode="before")
+    @field_validator(*VALUE_FORMS, mode="before")
     @classmethod
     def _as_browsers_send_them(cls, values: Any, info: ValidationInfo) -> list[str]:
-        pattern, example = FORMS[info.field_name or ""]
+        pattern, example = VALUE_FORMS[info.field_name or ""]
         names = [name.lower().removesuffix("/") for name in _words(values)]
         if not all(re.fullmatch(pattern, name) for name in names):
             raise ValueError(f"each must be like {example}, or *")
         return names
-
-
-def variables(kind: type[BaseModel]) -> dict[str, str | list[str]]:
-    """Those of these settings that have a variable. An empty one counts as unset."""
-    return {
-        name: value.split() if field.annotation == list[str] else value
-        for name, field in kind.model_fields.items()
-        if (value := os.environ.get(f"GPTSERVE_{name.upper()}"))
-    }
 
 
 def _words(values: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Makes a command's flags, variables and help from the pydantic models that it takes."""
+"""Makes a command's flags and help from the pydantic models that it takes."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,6 @@ import typer
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from gptserve.api.settings import variables
 from gptserve_model.errors import GptserveError, first_problem
 from gptserve_model.importing.settings import flag
 
@@ -32,14 +31,14 @@ METAVARS = {
 }
 
 
-def flags(parameter: str, kind: type[BaseModel], env: bool = False) -> Callable[[Command], Command]:
+def flags(parameter: str, kind: type[BaseModel]) -> Callable[[Command], Command]:
     """Replace the command's `parameter` by one flag for each field of `kind`."""
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**values: Any) -> None:
-            given = variables(kind) if env else {}
-            given |= {name: value for name in kind.model_fields if (value := values.pop(name)) is not None}
+            own = {name: values.pop(name) for name in kind.model_fields}
+            given = {name: value for name, value in own.items() if value is not None}
             try:
                 values[parameter] = kind(**given)
             except ValidationError as error:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 from contextlib import nullcontext
 from functools import wraps
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from gptserve.api.observability.logs import logging_stray_output, logging_to_stderr
+from gptserve.api.observability.logs import logging_to
+from gptserve.api.observability.stray_output import logging_stray_output
 from gptserve.api.settings import ServerSettings
 from gptserve.cli.flags import MODEL_HELP, Command, flags
 from gptserve_model.errors import GptserveError
@@ -18,13 +20,27 @@ from gptserve_model.importing.settings import ImportSettings
 log = logging.getLogger(__name__)
 
 
+def _with_variables(command: Command) -> Command:
+    """Give each option that has no flag the value of its variable, before anything looks at the options."""
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        from gptserve.api.variables import read_variables  # It is imported late, so that --help is quick.
+
+        variables = read_variables()
+        command(**{name: variables.get(name) if value is None else value for name, value in values.items()})
+
+    return run
+
+
 def _logged(command: Command) -> Command:
     """Put all that the command says into the server's log, from a mistaken option to its last error."""
 
     @wraps(command)
     def run(**values: Any) -> None:
-        as_json, status = values["log_format"] == "json", 1
-        with logging_to_stderr(as_json), logging_stray_output() if as_json else nullcontext():
+        as_json = values["log_format"] == "json"
+        status = 1
+        with logging_to(sys.stderr.fileno(), as_json), logging_stray_output() if as_json else nullcontext():
             try:
                 command(**values)
                 status = 0
@@ -39,12 +55,13 @@ def _logged(command: Command) -> Command:
     return run
 
 
+@_with_variables
 @_logged
-@flags("importing", ImportSettings, env=True)
-@flags("settings", ServerSettings, env=True)
+@flags("importing", ImportSettings)
+@flags("settings", ServerSettings)
 def run(
     model: Annotated[
-        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of several.", envvar="GPTSERVE_MODEL")
+        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of several. Also GPTSERVE_MODEL.")
     ] = None,
     *,
     settings: ServerSettings,

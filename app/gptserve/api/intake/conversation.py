@@ -10,7 +10,7 @@ from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.chat.prompts import ChatPrompts, Conversation
 from gptserve_model.errors import TextError
 
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = 10_000  # It was set by hand, beyond any real chat, to bound the time that validation takes.
 # These have fields of their own, so chat_template_kwargs may not set them.
 RESERVED_VARIABLES = {
     "messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message",
@@ -71,7 +71,7 @@ class ConversationFields(BaseModel):
     reasoning_effort: str | None = Field(None, description="none, or a level that the template reads.")
 
     def chat_prompt(self, prompts: ChatPrompts) -> Prompt:
-        """Waits for the template, so it is not for the event loop."""
+        """The rendered and tokenized chat. This waits for the template, so keep it off the event loop."""
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
         new_turn = self.add_generation_prompt is not False and not self.continue_final_message

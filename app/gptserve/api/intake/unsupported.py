@@ -17,7 +17,7 @@ class Unsupported(NamedTuple):
     instead: str = ""
 
 
-EMPTY: tuple[Any, ...] = (False, "", [], {})  # 0 equals False.
+EMPTY: tuple[Any, ...] = (False, "", [], {})  # This covers 0 too, which equals False.
 
 
 def _fields(names: str, off: tuple[Any, ...] = EMPTY, instead: str = "") -> dict[str, Unsupported]:

@@ -16,26 +16,34 @@ from gptserve.api.settings import ServerSettings
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, public: frozenset[str]) -> None:
-        self._app, self._public = app, public
+    """Answers 401 or 403 to a request that may not use the server. Anyone may ask for `public_paths`."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, public_paths: frozenset[str]) -> None:
+        self._app = app
+        self._public_paths = public_paths
         self._keys = [_digest(key.get_secret_value().encode()) for key in settings.api_key]
-        self._origins, self._hosts = settings.cors_origin, settings.allowed_host
+        self._origins = settings.cors_origin
+        self._hosts = settings.allowed_host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
-            path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
             try:
-                if path in self._public:
-                    pass
-                elif self._keys:
-                    self._check_key(headers)
-                else:
-                    self._check_host(scope, headers)
-                    self._check_site(scope["method"], path, headers)
+                self._check(scope)
             except HTTPException as refusal:
                 app = await error_response(Request(scope), refusal)
         await app(scope, receive, send)
+
+    def _check(self, scope: Scope) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path in self._public_paths:
+            return
+        headers = Headers(scope=scope)
+        if self._keys:
+            self._check_key(headers)
+        else:
+            self._check_host(scope, headers)
+            self._check_site(scope["method"], path, headers)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -45,7 +53,7 @@ class Guard:
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 
     def _check_host(self, scope: Scope, headers: Headers) -> None:
-        """A page whose own name is made to point at this machine would pass for the same site."""
+        """Refuse DNS rebinding: a page whose name is made to point here would pass for the same site."""
         local, _ = scope.get("server") or ("", None)
         if "*" in self._hosts or not (self._hosts or is_loopback(local)):
             return
@@ -56,14 +64,17 @@ class Guard:
             )
 
     def _check_site(self, method: str, path: str, headers: Headers) -> None:
-        site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+        site = headers.get("sec-fetch-site")
+        origin = headers.get("origin")
         if "*" in self._origins or origin in self._origins or (method, path) == ("GET", "/docs"):
             return
         if site is not None:
             own = site in ("same-origin", "none")
-        elif source := origin or headers.get("referer"):  # browsers say no more to a plain HTTP address
+        elif source := origin or headers.get("referer"):
+            # Browsers send no Sec-Fetch-Site to a plain HTTP address.
             own = source.partition("://")[2].partition("/")[0] == headers.get("host")
-        else:  # a program; or a page's image, which can hide where it is from but not that it is a browser's
+        else:
+            # This is a program, or a page's image. An image can hide its page, but not that a browser asks.
             browser = headers.get("user-agent", "").startswith("Mozilla/") and "accept-language" in headers
             own = not (browser and (method, path) == ("GET", "/generate"))
         if not own:

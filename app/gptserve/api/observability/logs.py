@@ -1,35 +1,48 @@
 """The server's log, as text or JSON. A reader that stops taking it cannot hold the server up."""
 
-import io
 import json
 import logging
 import os
 import re
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TextIO, cast
+from logging.handlers import QueueHandler, QueueListener
+from queue import SimpleQueue
 
-log = logging.getLogger(__name__)
-MAX_WAITING = 10_000  # lines
-GATHER_SECONDS = 0.02  # so that a busy server's lines share a write
+# These were set by hand. The waiting lines take some megabytes at most. A busy server's lines share a write,
+# since each write must win the GIL back, and yet appear at once to a reader. An unread log delays an exit
+# by no more than a moment.
+MAX_WAITING_LINES = 10_000
+MAX_BATCH_LINES = 1000
+BATCH_SECONDS = 0.02
 FLUSH_SECONDS = 2.0
-PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
+
+UNQUOTED_PATTERN = re.compile(r"[\w./:{}-]+", re.ASCII)
 
 
 class TextFormatter(logging.Formatter):
+    """Writes a record that has `fields` as its time and name=value pairs, and any other as its message."""
+
     def format(self, record: logging.LogRecord) -> str:
-        if not (fields := getattr(record, "fields", None)):
+        fields = getattr(record, "fields", None)
+        if not fields:
             return super().format(record)
-        pairs = (f"{name}={v if PLAIN.fullmatch(str(v)) else json.dumps(v)}" for name, v in fields.items())
+        pairs = (f"{name}={_quote(value)}" for name, value in fields.items())
         return " ".join([_time(record), *pairs])
 
 
+def _quote(value: object) -> str:
+    """A value such as a model's name must not be able to break a line or to pose as another field."""
+    text = str(value)
+    return text if UNQUOTED_PATTERN.fullmatch(text) else json.dumps(value)
+
+
 class JsonFormatter(logging.Formatter):
+    """Writes a record as one JSON object: its time, level and message, and any `fields`."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _time(record), "level": record.levelname.lower(), "message": super().format(record)}
         return json.dumps(line | getattr(record, "fields", {}), default=str)
@@ -39,117 +52,94 @@ def _time(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
 
 
-class BackgroundHandler(logging.Handler):
-    """Writes to a file descriptor from its own thread, holding no lock that anyone else needs."""
+class DroppingQueueHandler(QueueHandler):
+    """Queues records while there is room. Otherwise it drops them, and later says how many."""
 
-    def __init__(self, descriptor: int) -> None:
-        super().__init__()
-        self._descriptor = descriptor
-        self._records: deque[logging.LogRecord] = deque()
+    def __init__(self, records: SimpleQueue[logging.LogRecord], capacity: int) -> None:
+        super().__init__(records)
+        self._records = records
+        self._capacity = capacity
         self._dropped = 0
-        self._arrived, self._closing = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._write, name="gptserve-log", daemon=True)
-        self._thread.start()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if len(self._records) >= MAX_WAITING:
+    def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
+        """The record stays in this process, so formatting it can be left to the listener's thread."""
+        return record
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        if self._records.qsize() >= self._capacity:
             self._dropped += 1
             return
         if self._dropped:
             notice = f"{self._dropped} lines were dropped, because the log was not being read."
-            self._records.append(_notice(notice))
+            super().enqueue(_notice(notice))
             self._dropped = 0
-        self._records.append(record)
-        if not self._arrived.is_set():
-            self._arrived.set()
+        super().enqueue(record)
 
-    def finish(self) -> None:
-        self._closing.set()
-        self._arrived.set()
-        self._thread.join(FLUSH_SECONDS)
 
-    def _write(self) -> None:
-        while self._records or not self._closing.is_set():
-            self._arrived.wait()
-            self._arrived.clear()
-            with suppress(OSError, MemoryError):  # such as a full disk, or a pipe that nobody has any more
-                lines = [self._line(self._records.popleft()) for _ in range(len(self._records))]
-                self._send("".join(lines).encode(errors="backslashreplace"))
-            if self._closing.wait(GATHER_SECONDS):
-                self._arrived.set()
+class DescriptorWriter(QueueListener):
+    """Writes queued records to a file descriptor, in batches.
+
+    It uses no StreamHandler, because a write that blocks would hold locks that Python takes as it exits.
+    """
+
+    def __init__(
+        self, records: SimpleQueue[logging.LogRecord], descriptor: int, formatter: logging.Formatter
+    ) -> None:
+        super().__init__(records)
+        self._records = records
+        self._descriptor = descriptor
+        self._formatter = formatter
+        self._batch: list[logging.LogRecord] = []
+
+    def handle(self, record: logging.LogRecord) -> None:
+        self._batch.append(record)
+        if self._records.empty():
+            self._write_batch()
+            time.sleep(BATCH_SECONDS)
+        elif len(self._batch) >= MAX_BATCH_LINES:
+            self._write_batch()
+
+    def stop(self) -> None:
+        super().stop()
+        self._write_batch()
+
+    def _write_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        with suppress(OSError, MemoryError):  # A full disk or a closed pipe must not end the thread.
+            data = "".join(map(self._line, batch)).encode(errors="backslashreplace")
+            while data:
+                try:
+                    data = data[os.write(self._descriptor, data) :]
+                except BlockingIOError:  # Whoever shares the pipe has made it non-blocking, as Node.js does.
+                    time.sleep(BATCH_SECONDS)
 
     def _line(self, record: logging.LogRecord) -> str:
         try:
-            return f"{self.format(record)}\n"
+            return f"{self._formatter.format(record)}\n"
         except Exception as error:  # Any library may log a message that does not fit its arguments.
             problem = f"A line from {record.name} could not be formatted: {type(error).__name__}."
-            return f"{self.format(_notice(problem))}\n"
-
-    def _send(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:  # Whoever shares the pipe has made it non-blocking, as Node.js does.
-                time.sleep(GATHER_SECONDS)
+            return f"{self._formatter.format(_notice(problem))}\n"
 
 
 def _notice(message: str) -> logging.LogRecord:
     return logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)
 
 
-class LineLogger(io.TextIOBase):
-    """A stand-in for standard error, which logs each line that is printed to it."""
-
-    encoding = "utf-8"
-
-    def __init__(self, original: TextIO) -> None:
-        self._original = original
-        self._unfinished = ""
-
-    def write(self, text: str) -> int:
-        *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
-        for line in filter(str.strip, lines):
-            log.warning("%s", line)
-        return len(text)
-
-    def fileno(self) -> int:
-        return self._original.fileno()
-
-
 @contextmanager
-def logging_to_stderr(as_json: bool, logger: logging.Logger = logging.root) -> Iterator[None]:
-    handler = BackgroundHandler(sys.stderr.fileno())
-    handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
-    usual, logger.handlers = logger.handlers, [handler]
+def logging_to(
+    descriptor: int, as_json: bool, logger: logging.Logger = logging.root, capacity: int = MAX_WAITING_LINES
+) -> Iterator[None]:
+    """Replace the logger's handlers by one that never blocks, for as long as the context lasts."""
+    records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    writer = DescriptorWriter(records, descriptor, JsonFormatter() if as_json else TextFormatter())
+    writer.start()
+    usual_handlers = logger.handlers
+    logger.handlers = [DroppingQueueHandler(records, capacity)]
     try:
         yield
     finally:
-        logger.handlers = usual
-        handler.finish()
-
-
-@contextmanager
-def logging_stray_output() -> Iterator[None]:
-    """Send through the root logger all that Python code would write to standard error by itself."""
-    with ExitStack() as undo:
-        # Libraries such as torch give their loggers a handler of their own as they are imported.
-        # One that is made from now on writes to the stand-in.
-        for logger in list(logging.root.manager.loggerDict.values()):
-            if isinstance(logger, logging.Logger) and (own := list(filter(_is_on_stderr, logger.handlers))):
-                undo.callback(setattr, logger, "handlers", logger.handlers)
-                undo.callback(setattr, logger, "propagate", logger.propagate)
-                logger.handlers, logger.propagate = [one for one in logger.handlers if one not in own], True
-        undo.enter_context(redirect_stderr(cast(TextIO, LineLogger(sys.stderr))))
-        undo.callback(setattr, threading, "excepthook", threading.excepthook)
-        threading.excepthook = _log_thread_error
-        undo.callback(logging.captureWarnings, False)
-        logging.captureWarnings(True)
-        yield
-
-
-def _is_on_stderr(handler: logging.Handler) -> bool:
-    return getattr(handler, "stream", None) is sys.stderr
-
-
-def _log_thread_error(failure: threading.ExceptHookArgs) -> None:
-    log.error("The thread %s failed.", failure.thread and failure.thread.name, exc_info=failure.exc_value)
+        logger.handlers = usual_handlers
+        # A listener's `stop` waits without a limit, which is for ever if nobody reads the log.
+        stopping = threading.Thread(target=writer.stop, name="gptserve-log", daemon=True)
+        stopping.start()
+        stopping.join(FLUSH_SECONDS)

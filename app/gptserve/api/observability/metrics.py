@@ -1,19 +1,16 @@
-"""`/metrics`, in Prometheus's format."""
+"""The Prometheus metrics, which are read from the engines' snapshots."""
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptserve.engine.snapshot import EngineSnapshot, Histogram
 from gptserve.hosting.catalog import Catalog
 
-router = APIRouter()
-MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
+# A metric has a name, a help text and a way to read it from a snapshot.
 Reading = tuple[str, str, Callable[[EngineSnapshot], int]]
 GAUGES: list[Reading] = [
     ("requests_running", "Sequences in the batch.", lambda e: e.running),
@@ -50,28 +47,33 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        engines = [engine.snapshot() for engine in self._catalog.current()]
+        current = [engine.snapshot() for engine in self._catalog.current()]
         with_replaced = [engine.snapshot() for engine in self._catalog.running()]
-        for kind, readings, counted in (
-            (GaugeMetricFamily, GAUGES, with_replaced),
-            (CounterMetricFamily, COUNTERS, engines),
-        ):
-            for name, meaning, read in readings:
-                family = kind(f"gptserve_{name}", meaning, labels=["model"])
-                for model in sorted({engine.model for engine in counted}):
-                    family.add_metric([model], sum(read(one) for one in counted if one.model == model))
-                yield family
-        for name, meaning, find in HISTOGRAMS:
-            histograms = HistogramMetricFamily(f"gptserve_{name}", meaning, labels=["model"])
-            for engine in engines:
-                one = find(engine)
-                bounds = [*(str(float(bound)) for bound in one.bounds), "+Inf"]
-                buckets = list(zip(bounds, accumulate(one.counts), strict=True))
-                histograms.add_metric([engine.model], buckets, one.total)
-            yield histograms
+        yield from _sums_by_model(GaugeMetricFamily, GAUGES, with_replaced)
+        yield from _sums_by_model(CounterMetricFamily, COUNTERS, current)
+        yield from _histograms(current)
 
 
-@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(http: Request) -> Response:
-    """Prometheus metrics."""
-    return Response(generate_latest(http.app.state.metrics.registry), media_type=MEDIA_TYPE)
+def _sums_by_model(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    readings: list[Reading],
+    snapshots: list[EngineSnapshot],
+) -> Iterator[Metric]:
+    """A model has several engines while requests still run on its earlier weights."""
+    for name, meaning, read in readings:
+        family = kind(f"gptserve_{name}", meaning, labels=["model"])
+        for model in sorted({snapshot.model for snapshot in snapshots}):
+            total = sum(read(snapshot) for snapshot in snapshots if snapshot.model == model)
+            family.add_metric([model], total)
+        yield family
+
+
+def _histograms(snapshots: list[EngineSnapshot]) -> Iterator[Metric]:
+    for name, meaning, read in HISTOGRAMS:
+        family = HistogramMetricFamily(f"gptserve_{name}", meaning, labels=["model"])
+        for snapshot in snapshots:
+            histogram = read(snapshot)
+            bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+            family.add_metric([snapshot.model], buckets, histogram.total)
+        yield family

@@ -1,1 +1,16 @@
-"""One module for each route. `app.py` lists their routers."""
+"""The routes. To add one, write a module here with a `router`, and list that below."""
+
+from gptserve.api.routes import attention, generate, monitoring, playground, tokens
+from gptserve.api.routes.openai import chat, completions, models
+
+# A request is matched against these in order, and /docs shows them in this order too.
+ROUTERS = [
+    generate.router,
+    completions.router,
+    chat.router,
+    tokens.router,
+    attention.router,
+    monitoring.router,
+    models.router,
+    playground.router,
+]

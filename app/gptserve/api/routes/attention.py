@@ -3,17 +3,25 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, SkipValidation
 
-from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake.body import body_schema, read_body, use_engine, workrooms
+from gptserve.api.app_state import app_state
+from gptserve.api.errors import to_json
+from gptserve.api.intake.body import read_body
+from gptserve.api.intake.preparation import use_engine
+from gptserve.api.openapi import ERROR_RESPONSES, body_schema
 from gptserve.engine.admission import prompt_ids
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, UnavailableError
 
 router = APIRouter(responses=ERROR_RESPONSES)
-MAX_TOKENS, MAX_VALUES = 512, 2_000_000
+
+# These were set by hand. A map grows with the square of its tokens, and this many values are 20 MB of JSON.
+MAX_TOKENS = 512
+MAX_VALUES = 2_000_000
 
 
 class AttentionBody(BaseModel):
+    """A prompt, and the layers and heads whose attention maps are wanted."""
+
     model_config = ConfigDict(extra="forbid")
 
     prompt: SkipValidation[str | list[int]]
@@ -31,18 +39,21 @@ async def attention(http: Request) -> Response:
     """`{"tokens", "attention"}`, where attention is [layer][head][query][key]."""
     body = await read_body(http, AttentionBody)
     engine = use_engine(http, body.model, any_name=False)
-    text = await workrooms(http).maps.run(http, lambda: _as_json(engine, body))
+    text = await app_state(http.scope).executors.attention_maps.run(http, lambda: _as_json(engine, body))
     return Response(text, media_type="application/json")
 
 
 def _as_json(engine: Engine, body: AttentionBody) -> str:
-    model, config = engine.model, engine.model.config
+    model = engine.model
+    config = model.config
     ids = prompt_ids(model, body.prompt)
-    layers, heads = body.layers or list(range(config.layers)), body.heads or list(range(config.heads))
+    layers = body.layers or list(range(config.layers))
+    heads = body.heads or list(range(config.heads))
     for param, chosen, count in (("layers", layers, config.layers), ("heads", heads, config.heads)):
         if max(chosen) >= count or len(set(chosen)) < len(chosen):
             raise InvalidRequestError(param, f"they must be distinct, and from 0 to {count - 1}")
-    if len(ids) > (most := min(MAX_TOKENS, config.context)):
+    most = min(MAX_TOKENS, config.context)
+    if len(ids) > most:
         raise InvalidRequestError("prompt", f"it has {len(ids)} tokens, and a map takes at most {most}")
     if len(layers) * len(heads) * len(ids) ** 2 > MAX_VALUES:
         raise InvalidRequestError(
@@ -52,7 +63,7 @@ def _as_json(engine: Engine, body: AttentionBody) -> str:
     maps = engine.attention_maps(ids, layers, heads).astype(float).round(7)
     if not (maps >= 0).all():
         raise UnavailableError("the model's attention is not finite")
-    # A row at a time, since encoding holds the GIL.
+    # It is encoded a row at a time, since the encoder holds the GIL for a whole call.
     rows = [[",".join(to_json(row.tolist()) for row in head) for head in layer] for layer in maps]
     nested = ",".join("[" + ",".join(f"[{head}]" for head in layer) + "]" for layer in rows)
     tokens = [model.tokenizer.label(id_) if model.tokenizer else str(id_) for id_ in ids]

@@ -6,8 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
 
-from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake.body import ServedOptions, body_schema, prepare_requests, read_body, use_engine
+from gptserve.api.intake.body import read_body
+from gptserve.api.intake.options import ServedOptions
+from gptserve.api.intake.preparation import prepare_requests, use_engine
+from gptserve.api.openapi import ERROR_RESPONSES, body_schema
 from gptserve.api.streaming.reply import Reply
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
@@ -20,10 +22,14 @@ LIST_FIELDS = ("stop", "stop_token_ids", "allowed_token_ids")  # A query repeats
 
 
 class PromptBody(ServedOptions):
+    """One prompt, and how to continue it."""
+
     prompt: SkipValidation[str | list[int]] = Field(description="Text, or a list of token ids.")
 
 
 class NativeDialect:
+    """The output of `/generate`, which is the engine's own results."""
+
     def whole(self, answers: Sequence[Completion]) -> object:
         return answers[0]
 
@@ -43,17 +49,13 @@ class NativeDialect:
 async def generate(http: Request) -> Response:
     """Continue a prompt. `"stream": true` or `Accept: text/event-stream` gives server-sent events."""
     body = await read_body(http, PromptBody)
-    return await _reply(
-        http,
-        use_engine(http, body.model, any_name=False),
-        body,
-        body.stream or "text/event-stream" in http.headers.get("accept", ""),
-    )
+    stream = body.stream or "text/event-stream" in http.headers.get("accept", "")
+    return await _reply(http, body, stream)
 
 
 def _query_schema() -> dict[str, Any]:
     fields = PromptBody.model_json_schema()["properties"] | {"prompt": {"type": "string"}}
-    for name in ("logit_bias", "json_schema"):  # as JSON text
+    for name in ("logit_bias", "json_schema"):  # A query can hold an object only as JSON text.
         fields[name] = {"type": "string", "description": fields[name]["description"]}
     parameters = [
         {"name": name, "in": "query", "required": name == "prompt", "schema": schema}
@@ -68,18 +70,19 @@ def _query_schema() -> dict[str, Any]:
 )
 async def generate_for_event_source(http: Request) -> Response:
     """The same stream, for a browser's EventSource."""
-    if "last-event-id" in http.headers:  # it reconnects after every stream, until it is told 204
+    if "last-event-id" in http.headers:  # It reconnects after every stream, until it is told 204.
         return Response(status_code=204)
     lists = {name: http.query_params.getlist(name) for name in LIST_FIELDS if name in http.query_params}
     values = {**http.query_params, **lists}
     body = validate(PromptBody, values)
-    return await _reply(http, use_engine(http, body.model, any_name=False), body, stream=True)
+    return await _reply(http, body, stream=True)
 
 
 def _prepare(engine: Engine, body: PromptBody) -> EngineRequest:
     return engine.prepare(body.prompt, body)
 
 
-async def _reply(http: Request, engine: Engine, body: PromptBody, stream: bool) -> Response:
+async def _reply(http: Request, body: PromptBody, stream: bool) -> Response:
+    engine = use_engine(http, body.model, any_name=False)
     request = await prepare_requests(http, engine, body, _prepare)
-    return Reply(engine, [request], NativeDialect(), stream, last_id=http.method == "GET")
+    return Reply(engine, [request], NativeDialect(), stream, mark_end=http.method == "GET")

@@ -5,10 +5,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from gptserve.api.errors import ERROR_RESPONSES, to_json
-from gptserve.api.intake.body import body_schema, read_body, use_engine, workrooms
+from gptserve.api.app_state import app_state
+from gptserve.api.errors import to_json
+from gptserve.api.intake.body import read_body
 from gptserve.api.intake.conversation import MAX_MESSAGES, ConversationFields, Message
+from gptserve.api.intake.preparation import use_engine
 from gptserve.api.intake.unsupported import ON_CHAT, ON_TOKENIZE, refuse_unsupported
+from gptserve.api.openapi import ERROR_RESPONSES, body_schema
 from gptserve.engine.admission import check_ids
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.errors import TextError
@@ -42,6 +45,8 @@ class TokenizeBody(ConversationFields):
 
 
 class DetokenizeBody(BaseModel):
+    """Token ids to turn into text."""
+
     tokens: list[StrictInt] = Field(fail_fast=True)
     skip_special_tokens: bool | None = Field(None, description="Leave special tokens out. Off by default.")
     model: str | None = None
@@ -62,9 +67,9 @@ async def tokenize(http: Request) -> Response:
         return Response(to_json({"tokens": ids, "count": len(ids)}), media_type="application/json")
 
     if body.messages:
-        return await workrooms(http).for_chat(http, engine.model.name, encode)
+        return await app_state(http.scope).executors.run_chat(http, engine.model.name, encode)
     try:
-        return await workrooms(http).by_size(http, encode)
+        return await app_state(http.scope).executors.run_by_size(http, encode)
     except TextError as error:
         raise InvalidRequestError("prompt", str(error)) from None
 
@@ -81,14 +86,15 @@ async def detokenize(http: Request) -> dict[str, str]:
         skipped = tokenizer.special_ids if body.skip_special_tokens else ()
         return tokenizer.decode([id_ for id_ in body.tokens if id_ not in skipped])
 
-    return {"prompt": await workrooms(http).by_size(http, decode)}
+    return {"prompt": await app_state(http.scope).executors.run_by_size(http, decode)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: Request, model: str | None = None) -> dict[str, Any]:
     """The tokens that begin and end a text, and the chat template."""
     info = use_engine(http, model, any_name=True).model
-    tokenizer, defaults = _tokenizer(info), info.defaults
+    tokenizer = _tokenizer(info)
+    defaults = info.defaults
     bos = None if defaults.bos_id is None else tokenizer.label(defaults.bos_id)
     eos = tokenizer.label(defaults.eos_ids[0]) if defaults.eos_ids else None
     return {

@@ -1,4 +1,4 @@
-"""The limits that uvicorn leaves off connections: on their number, their headers' size and doing nothing."""
+"""The limits that uvicorn leaves off connections: on their number, their headers and their idle time."""
 
 import asyncio
 import logging
@@ -6,19 +6,22 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gptserve.api.errors import error_response
-from gptserve.engine.errors import QueueFullError
+from gptserve.api.request_state import request_state
 
 log = logging.getLogger(__name__)
+
+# These limits were set by hand. The head has room for a long prompt in the query of `GET /generate`.
+# Clients keep idle connections for less time than we do, so that they are the ones to close them.
+# A client that takes nothing of a stream gets the minute that nginx allows by default.
 MAX_HEAD_BYTES = 128 << 10
-IDLE_SECONDS = 75  # longer than clients keep idle connections, so that they close first
-WANTED_DESCRIPTORS = 10_240  # the most that every macOS grants
-RESERVED_DESCRIPTORS = 128  # for all but connections; a server has about 20 open, and a few more as it loads
-BUSY_SHARE = 0.9  # of the connections. The rest stay free for /health, and for telling others to come back.
+IDLE_SECONDS = 75
+SEND_TIMEOUT_SECONDS = 60
+
+WANTED_DESCRIPTORS = 10_240  # This is the most that every macOS grants.
+RESERVED_DESCRIPTORS = 128  # Besides connections, a server has about 20 open, and a few more as it loads.
+BUSY_SHARE = 0.9  # The other connections stay free for /health, and for telling clients to come back.
 
 
 def allowed_connections() -> int:
@@ -32,7 +35,8 @@ def allowed_connections() -> int:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     descriptors = as_number(soft)
-    if descriptors < (wanted := min(as_number(hard), WANTED_DESCRIPTORS)):
+    wanted = min(as_number(hard), WANTED_DESCRIPTORS)
+    if descriptors < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             descriptors = wanted
@@ -46,25 +50,27 @@ class ConnectionLimit:
     A connection is busy from the last byte of its request to the last of its answer, and otherwise idle.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._busy: set[Connection] = set()
-        self._idle: dict[Connection, None] = {}  # longest first
+        self._idle: dict[Connection, None] = {}  # The one that has been idle for longest comes first.
         self._warned = False
 
     @property
     def crowded(self) -> bool:
-        return len(self._busy) >= BUSY_SHARE * self._most
+        return len(self._busy) >= BUSY_SHARE * self._capacity
 
     def add(self, connection: "Connection") -> None:
         self._idle[connection] = None
-        if len(self._busy) + len(self._idle) > self._most:
+        if len(self._busy) + len(self._idle) > self._capacity:
             oldest = next(iter(self._idle))
             self.discard(oldest)
             oldest.transport.abort()
             if not self._warned:
                 self._warned = True
-                log.warning("%d connections are open, so idle ones are closed; raise ulimit -n.", self._most)
+                log.warning(
+                    "%d connections are open, so idle ones are closed; raise ulimit -n.", self._capacity
+                )
 
     def update(self, connection: "Connection") -> None:
         if connection.busy and connection in self._idle:
@@ -85,8 +91,10 @@ class Connection(HttpToolsProtocol):
     def __init__(self, limit: ConnectionLimit, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limit = limit
-        self._head_bytes = 0  # since the last part that was not headers; trailers are headers too
-        self._last_seen: tuple[object, float] = (None, 0.0)
+        self._head_bytes = 0  # It counts from the last byte of a body, so that it bounds trailers too.
+        self._progress: object = None
+        self._idle_since = 0.0
+        self._blocked_since: float | None = None
 
     @property
     def busy(self) -> bool:
@@ -114,7 +122,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        self.scope["state"]["crowded"] = self._limit.crowded
+        request_state(self.scope).crowded = self._limit.crowded
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -125,27 +133,32 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         self._limit.update(self)
 
-    def timeout_keep_alive_handler(self) -> None:
-        """`drop_if_idle` does this. After a pause, uvicorn's timer would close on a request that has come."""
+    def resume_writing(self) -> None:
+        self._blocked_since = None
+        super().resume_writing()
 
-    def drop_if_idle(self, now: float) -> None:
+    def timeout_keep_alive_handler(self) -> None:
+        """`enforce_timeouts` does this. After a pause, uvicorn would close on a request that has come."""
+
+    def enforce_timeouts(self, now: float) -> None:
+        """Drop a client that does nothing. `now` is from a clock that leaves out pauses of the process."""
+        self._drop_if_idle(now)
+        self._drop_if_not_reading(now)
+
+    def _drop_if_idle(self, now: float) -> None:
         """Outside a request, a client gets IDLE_SECONDS to send the next one or to take more of an answer."""
-        state, (before, since) = (self.cycle, self.transport.get_write_buffer_size()), self._last_seen
-        if self._in_request or state != before:
-            self._last_seen = (state, now)
-        elif now - since > IDLE_SECONDS:
+        progress = (self.cycle, self.transport.get_write_buffer_size())
+        if self._in_request or progress != self._progress:
+            self._progress = progress
+            self._idle_since = now
+        elif now - self._idle_since > IDLE_SECONDS:
             self.transport.abort()
 
-
-class RefuseWhenCrowded:
-    """Middleware that answers 429 to a request which came while too many connections were busy."""
-
-    def __init__(self, app: ASGIApp, exempt: tuple[str, ...]) -> None:
-        self._app, self._exempt = app, exempt
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope.get("state", {}).get("crowded") and scope["path"] not in self._exempt:
-            refusal = QueueFullError("this server's connections are all in use; try again")
-            app = await error_response(Request(scope), refusal)
-        await app(scope, receive, send)
+    def _drop_if_not_reading(self, now: float) -> None:
+        """A stream whose writes stay blocked is aborted, which its response sees as a hang-up."""
+        if not (self._in_request and self.flow.write_paused):
+            return
+        if self._blocked_since is None:
+            self._blocked_since = now
+        elif now - self._blocked_since > SEND_TIMEOUT_SECONDS:
+            self.transport.abort()

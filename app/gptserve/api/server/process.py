@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -22,30 +23,39 @@ from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
-FAREWELL_SECONDS = 3  # after the drain, for sending each unfinished request its error
-LONGEST_TICK_GAP_SECONDS = 2.0  # Idle connections are checked once a second.
+
+# After the drain, each unfinished request is sent its error. This was set by hand, so that with the default
+# drain the server still ends inside the 30 s that the compose file gives it.
+SHUTDOWN_MARGIN_SECONDS = 3
+MAX_TICK_GAP_SECONDS = 2.0  # Connections are checked once a second, so a longer gap is a pause.
 
 
 class Server(uvicorn.Server):
-    """uvicorn's server, which here also watches the engines, and drains them when it is told to stop."""
+    """uvicorn's server, which here also watches the engines, and drains them when it is told to stop.
 
-    def __init__(self, catalog: Catalog, settings: ServerSettings) -> None:
+    `clock` times idle and slow clients. By default it is one that leaves out pauses of the process.
+    """
+
+    def __init__(
+        self, catalog: Catalog, settings: ServerSettings, clock: Callable[[], float] | None = None
+    ) -> None:
         limit = ConnectionLimit(allowed_connections())
         config = uvicorn.Config(
             create_app(catalog, settings),
             http=cast(Any, partial(Connection, limit)),
             log_config=None,
-            access_log=False,  # a query string holds a prompt
+            access_log=False,  # uvicorn would log query strings, which hold prompts.
             proxy_headers=False,
             ws="none",
             timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=round(settings.drain_seconds + FAREWELL_SECONDS),
+            timeout_graceful_shutdown=round(settings.drain_seconds + SHUTDOWN_MARGIN_SECONDS),
         )
         super().__init__(config)
-        self._catalog, self._drain_seconds = catalog, settings.drain_seconds
-        self._clock = AwakeClock(LONGEST_TICK_GAP_SECONDS)
+        self._catalog = catalog
+        self._drain_seconds = settings.drain_seconds
+        self._clock = clock or AwakeClock(MAX_TICK_GAP_SECONDS).now
         self._url = ""
-        self._ready: bool | None = None  # as it was last logged
+        self._logged_ready: bool | None = None
         catalog.on_failure = lambda: setattr(self, "should_exit", True)
         self.should_exit = catalog.failed
 
@@ -59,16 +69,18 @@ class Server(uvicorn.Server):
         for engine in self._catalog.running():
             engine.fail_if_stalled()
         self._log_readiness()
-        if counter % 10 == 0:  # once a second
-            now = self._clock.now()
+        if counter % 10 == 0:  # uvicorn ticks ten times a second.
+            now = self._clock()
             for connection in list(self.server_state.connections):
-                cast(Connection, connection).drop_if_idle(now)
+                cast(Connection, connection).enforce_timeouts(now)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Let requests finish. One that runs out of time gets an error, never a clean-looking end."""
         engines = self._catalog.running()
-        if unfinished := sum(one.running + one.waiting for one in (engine.snapshot() for engine in engines)):
+        snapshots = [engine.snapshot() for engine in engines]
+        unfinished = sum(snapshot.running + snapshot.waiting for snapshot in snapshots)
+        if unfinished:
             log.info("Waiting up to %g s for %d requests to finish.", self._drain_seconds, unfinished)
         for engine in engines:
             asyncio.get_running_loop().call_later(self._drain_seconds, engine.stop)
@@ -78,22 +90,23 @@ class Server(uvicorn.Server):
 
     def _log_readiness(self) -> None:
         ready = bool(self._catalog.current())
-        if ready and not self._ready:
+        if ready and not self._logged_ready:
             log.info("Ready at %s", self._url)
-        elif not ready and self._ready is not False:
+        elif not ready and self._logged_ready is not False:
             log.warning("Listening at %s with nothing to serve: %s.", self._url, self._catalog.why_empty())
-        self._ready = ready
+        self._logged_ready = ready
 
 
 def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
+    """Load the models, and serve them until a signal or a failure ends the server."""
     with (
         bind(settings.host, settings.port) as listener,
         open_catalog(model, importing, settings, settings.max_queue) as catalog,
     ):
-        gc.freeze()  # a full collection over torch's and Numba's objects would pause every stream
+        gc.freeze()  # A full collection over torch's and Numba's objects would pause every stream.
         if not (settings.api_key or is_loopback(listener.getsockname()[0])):
             log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)
-        signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has drained
+        signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises the signal again once it has drained.
         Server(catalog, settings).run([listener])
     if catalog.failed:
         raise GptserveError("the server failed; the cause is in the log above")

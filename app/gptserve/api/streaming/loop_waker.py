@@ -2,10 +2,22 @@
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass, field
 
-# A tiny model makes a token in less time than writing an event takes. So after waking some
-# streams the bell rests, and the tokens that come meanwhile share an event.
-REST_PER_STREAM, SHORTEST_REST, LONGEST_REST = 0.0003, 0.001, 0.01  # seconds
+# A tiny model makes a token in less time than writing an event takes. So each round of wake-ups is followed
+# by a delay, and the tokens that come meanwhile share an event. The values were set by hand: the delay grows
+# with the events that the round has to write, and stays too short for a reader to notice.
+DELAY_SECONDS_PER_STREAM = 0.0003
+MIN_DELAY_SECONDS = 0.001
+MAX_DELAY_SECONDS = 0.01
+
+
+@dataclass
+class _Pending:
+    """Events that are yet to be set, and whether a call that will set them is scheduled on the loop."""
+
+    events: deque[asyncio.Event] = field(default_factory=deque)
+    scheduled: bool = False
 
 
 class LoopWaker:
@@ -13,27 +25,23 @@ class LoopWaker:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._urgent, self._ordinary = _Line(), _Line()
+        self._urgent = _Pending()
+        self._ordinary = _Pending()
 
-    def ring(self, event: asyncio.Event, urgent: bool) -> None:
-        line = self._urgent if urgent else self._ordinary
-        line.events.append(event)
-        if not line.attended and not self._loop.is_closed():
-            line.attended = True
-            self._loop.call_soon_threadsafe(self._answer, line)
+    def wake(self, event: asyncio.Event, urgent: bool) -> None:
+        """Have the loop set the event. An `urgent` one does not wait for the delay between rounds."""
+        pending = self._urgent if urgent else self._ordinary
+        pending.events.append(event)
+        if not pending.scheduled and not self._loop.is_closed():
+            pending.scheduled = True
+            self._loop.call_soon_threadsafe(self._set_events, pending)
 
-    def _answer(self, line: "_Line") -> None:
-        line.attended = False  # first, so that no ring is lost
-        events = {line.events.popleft() for _ in range(len(line.events))}
+    def _set_events(self, pending: _Pending) -> None:
+        pending.scheduled = False  # This comes first, so that an event which is added meanwhile is not lost.
+        events = {pending.events.popleft() for _ in range(len(pending.events))}
         for event in events:
             event.set()
-        if events and line is self._ordinary and not line.attended:
-            line.attended = True
-            rest = min(max(REST_PER_STREAM * len(events), SHORTEST_REST), LONGEST_REST)
-            self._loop.call_later(rest, self._answer, line)
-
-
-class _Line:
-    def __init__(self) -> None:
-        self.events: deque[asyncio.Event] = deque()
-        self.attended = False  # the loop is going to look at it
+        if events and pending is self._ordinary and not pending.scheduled:
+            pending.scheduled = True
+            delay = min(max(DELAY_SECONDS_PER_STREAM * len(events), MIN_DELAY_SECONDS), MAX_DELAY_SECONDS)
+            self._loop.call_later(delay, self._set_events, pending)

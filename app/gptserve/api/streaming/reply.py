@@ -1,45 +1,50 @@
 """The one output path: runs requests for as long as their client stays, streamed or not."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Protocol
 
 from fastapi import Response
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import Receive, Scope, Send
 
+from gptserve.api.app_state import app_state
 from gptserve.api.errors import explain, to_json
-from gptserve.api.intake.body import CLIENT_SECONDS
-from gptserve.api.intake.timeouts import client_timeout
+from gptserve.api.request_state import GenerationSummary, Outcome, request_state
 from gptserve.engine.engine import Engine
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve_model.errors import GptserveError
 
-PING_SECONDS = 15.0
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # asks nginx to pass each event on at once
-]
+PING_SECONDS = 15.0  # The HTML standard suggests this interval, to keep proxies from closing a stream.
 
 
 class Dialect(Protocol):
-    """How one API words its output, as objects for `to_json`."""
+    """The shape of one API's output, as objects for `to_json`."""
 
-    def whole(self, answers: Sequence[Completion]) -> object: ...
+    def whole(self, answers: Sequence[Completion]) -> object:
+        """The body of a response that is not streamed."""
 
     def opening(self) -> list[object]:
         """Events to go before the first deltas."""
 
-    def event(self, index: int, delta: Delta) -> object: ...
+    def event(self, index: int, delta: Delta) -> object:
+        """The event for one request's new output."""
 
     def closing(self, ends: Sequence[Completion]) -> object | None:
         """An event to follow the last deltas."""
 
 
 class Reply(Response):
-    """Requests start and are released inside this response's call, so no hang-up can leak one."""
+    """Submits requests to an engine, and sends their output as one JSON body or as server-sent events.
+
+    The requests start and are released inside this response's call, so no hang-up can leak one. The stream's
+    generator could not do that: it never starts if the client leaves while the headers go out.
+    With `mark_end`, the last event has an id, by which a browser's reconnection is recognised.
+    """
 
     def __init__(
         self,
@@ -47,103 +52,129 @@ class Reply(Response):
         requests: Sequence[Request],
         dialect: Dialect,
         stream: bool,
-        last_id: bool = False,
+        mark_end: bool = False,
     ):
         super().__init__()
-        self._engine, self._requests, self._dialect = engine, requests, dialect
-        self._stream, self._last_id = stream, last_id
-        self._opening = dialect.opening() if stream else []
+        self._engine = engine
+        self._requests = requests
+        self._dialect = dialect
+        self._stream = stream
+        self._id_line = "id: end\n" if mark_end else ""
         self._ends: dict[int, Completion] = {}
         self._changed = asyncio.Event()
-        self._client_left = self._ping_due = False
+        self._client_left = False
+        self._failed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        wake = partial(scope["app"].state.loop_waker.ring, self._changed)
-        watcher = asyncio.create_task(self._watch(receive))
+        wake = partial(app_state(scope).loop_waker.wake, self._changed)
         try:
             for request in self._requests:
                 request.mailbox.listen(wake, self._stream)
-            self._engine.submit(*self._requests)
+            self._engine.submit(*self._requests)  # No header has gone out, so a full queue is still a 429.
             if self._stream:
-                await self._send_events(send)
-                return
-            while not (self._finished or self._client_left):
-                await self._next()
-            if self._finished:
-                body = to_json(self._dialect.whole(self._ends_in_order()))
-                await Response(body, media_type="application/json")(scope, receive, send)
+                await _event_source(self._events())(scope, receive, send)
+            else:
+                await self._send_whole(scope, receive, send)
+        except BaseException:
+            self._failed = True
+            raise
         finally:
             for request in self._requests:
                 self._engine.cancel(request)
-            watcher.cancel()
-            scope["state"]["logged"].update(self._summary())
+            request_state(scope).generation = self._summary()
 
-    @property
-    def _finished(self) -> bool:
-        return len(self._ends) == len(self._requests)
-
-    def _summary(self) -> dict[str, object]:
-        return {
-            "model": self._engine.model.name,
-            "prompt_tokens": sum(request.answer.prompt_tokens for request in self._requests),
-            "completion_tokens": sum(request.answer.length for request in self._requests),
-            "outcome": "done" if self._finished else "cancelled" if self._client_left else "error",
-        }
-
-    def _ends_in_order(self) -> list[Completion]:
-        return [self._ends[index] for index in range(len(self._requests))]
-
-    async def _send_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        pinger = asyncio.create_task(self._ask_for_pings())
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_for_hang_up(receive))
         try:
-            more = True
-            while more and not self._client_left:
-                text, more = await self._next_events()
-                async with client_timeout(CLIENT_SECONDS):
-                    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-        except TimeoutError:
-            self._client_left = True  # it has stopped reading; the server closes an unfinished response
+            while not (self._finished or self._client_left):
+                await self._next_deltas()
         finally:
-            pinger.cancel()
+            watcher.cancel()
+        if self._finished:
+            body = to_json(self._dialect.whole(self._ends_in_order()))
+            await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _next_events(self) -> tuple[str, bool]:
-        """What to write next, and whether more follows. A failed stream gets no [DONE]."""
-        id_line = "id: end\n" if self._last_id else ""
-        try:
-            deltas = await self._next()
-        except GptserveError as error:
-            return f"{id_line}data: {to_json(explain(error)[1])}\n\n", False
-        events = [self._dialect.event(index, delta) for index, delta in deltas]
-        if events and self._opening:
-            events, self._opening = self._opening + events, []
-        if self._finished and (closing := self._dialect.closing(self._ends_in_order())):
-            events.append(closing)
-        text = "".join([f"data: {to_json(event)}\n\n" for event in events]) or ": ping\n\n"
-        return (f"{id_line}{text}data: [DONE]\n\n", False) if self._finished else (text, True)
-
-    async def _next(self) -> list[tuple[int, Delta]]:
-        """Each request's new output; or nothing, when the client has left or a ping is due."""
-        while True:
-            deltas = [
-                (n, delta) for n, request in enumerate(self._requests) if (delta := request.mailbox.take())
-            ]
-            if deltas or self._client_left or self._ping_due:
-                self._ping_due = False
-                self._ends |= {index: delta for index, delta in deltas if isinstance(delta, Completion)}
-                return deltas
-            await self._changed.wait()
-            self._changed.clear()
-
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_for_hang_up(self, receive: Receive) -> None:
         """The server does not cancel a handler whose client hangs up; it only says so here."""
         while (await receive())["type"] != "http.disconnect":
             pass
         self._client_left = True
         self._changed.set()
 
-    async def _ask_for_pings(self) -> None:
+    async def _events(self) -> AsyncIterator[bytes]:
+        """The stream, as one piece of bytes for all events that are ready. A failed one gets no [DONE]."""
+        events = self._dialect.opening()
         while True:
-            await asyncio.sleep(PING_SECONDS)
-            self._ping_due = True
-            self._changed.set()
+            try:
+                deltas = await self._next_deltas()
+            except GptserveError as error:
+                self._failed = True
+                _, body = explain(error)
+                yield f"{self._id_line}{_as_text([body])}".encode()
+                return
+            events += [self._dialect.event(index, delta) for index, delta in deltas]
+            if self._finished:
+                break
+            yield _as_text(events).encode()
+            events = []
+        if closing := self._dialect.closing(self._ends_in_order()):
+            events.append(closing)
+        yield f"{self._id_line}{_as_text(events)}data: [DONE]\n\n".encode()
+
+    async def _next_deltas(self) -> list[tuple[int, Delta]]:
+        """Wait for new output, and return it with each request's index. A hang-up ends the wait."""
+        while True:
+            deltas = []
+            for index, request in enumerate(self._requests):
+                if delta := request.mailbox.take():
+                    deltas.append((index, delta))
+            if deltas or self._client_left:
+                self._ends |= {index: delta for index, delta in deltas if isinstance(delta, Completion)}
+                return deltas
+            await self._changed.wait()
+            self._changed.clear()
+
+    @property
+    def _finished(self) -> bool:
+        return len(self._ends) == len(self._requests)
+
+    def _ends_in_order(self) -> list[Completion]:
+        return [self._ends[index] for index in range(len(self._requests))]
+
+    def _summary(self) -> GenerationSummary:
+        outcome: Outcome = "error" if self._failed else "cancelled"
+        return GenerationSummary(
+            model=self._engine.model.name,
+            prompt_tokens=sum(request.answer.prompt_tokens for request in self._requests),
+            completion_tokens=sum(request.answer.length for request in self._requests),
+            outcome="done" if self._finished else outcome,
+        )
+
+
+def keep_events_out_of_the_log() -> None:
+    """sse-starlette logs each event, and so each user's answer, wherever debug logging is on."""
+    logging.getLogger("sse_starlette").setLevel(logging.INFO)
+
+
+def _as_text(events: list[object]) -> str:
+    return "".join([f"data: {to_json(event)}\n\n" for event in events])
+
+
+def _event_source(events: AsyncIterator[bytes]) -> EventSourceResponse:
+    """The response that sends a stream's headers, events and pings, and stops at a hang-up.
+
+    Two of the library's limits are off. When its grace after a signal runs out, it ends a stream cleanly,
+    which clients take for a whole answer, and that signal counts for every later server in the process too;
+    `Server.shutdown` ends streams with an error instead. Its send timeout would blame the client for a pause
+    of our own process; `Connection` drops a client that has stopped reading.
+    """
+    response = EventSourceResponse(
+        events,
+        ping=PING_SECONDS,
+        ping_message_factory=lambda: ServerSentEvent(comment="ping", sep="\n"),
+        shutdown_grace_period=math.inf,
+        send_timeout=None,
+        cleanup_timeout=None,  # The generator has nothing to clean up, so it needs no timer.
+    )
+    del response.headers["connection"]  # Only the server knows whether it will keep the connection alive.
+    return response

@@ -7,10 +7,12 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, SkipValidation, model_validator
 
-from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake.body import body_schema, prepare_requests, read_body, use_engine
+from gptserve.api.intake.body import read_body
+from gptserve.api.intake.preparation import prepare_requests, use_engine
 from gptserve.api.intake.unsupported import ON_COMPLETIONS
-from gptserve.api.routes.openai_common import LIMIT_NAMES, MAX_CHOICES, OpenAiBody, OpenAiDialect, check_fit
+from gptserve.api.openapi import ERROR_RESPONSES, body_schema
+from gptserve.api.routes.openai.body import LIMIT_NAMES, MAX_CHOICES, OpenAiBody, check_fit
+from gptserve.api.routes.openai.dialect import OpenAiDialect
 from gptserve.api.streaming.reply import Reply
 from gptserve.engine.admission import is_batch, prompt_ids
 from gptserve.engine.decoding.answer import Prompt
@@ -24,6 +26,8 @@ router = APIRouter(prefix="/v1", responses=ERROR_RESPONSES)
 
 
 class CompletionBody(OpenAiBody):
+    """One prompt or several, and how to continue them."""
+
     UNSUPPORTED = ON_COMPLETIONS
 
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
@@ -43,50 +47,62 @@ class CompletionBody(OpenAiBody):
 
 
 class _Choice:
-    """Words one answer. If its prompt is scored, `starts` has the offsets of the prompt's tokens."""
+    """Formats one answer, delta by delta. An echoed prompt and its scores go before the first."""
 
-    def __init__(self, request: Request, prompt: str, starts: list[int], echo: bool) -> None:
-        self.request, self._stream = request, request.answer.new_text_stream()
-        if (
-            self._stream.inside_character and request.answer.limit
-        ):  # then the answer begins with that character
+    def __init__(self, request: Request, prompt: str, prompt_offsets: list[int], echo: bool) -> None:
+        self.request = request
+        self._text_stream = request.answer.new_text_stream()
+        if self._text_stream.inside_character and request.answer.limit:
+            # The prompt ends inside a character, so the answer begins with that character.
             prompt = prompt.removesuffix("\ufffd")
-        self._echo, self._starts, self._end = prompt if echo else "", starts, len(prompt)
+        self._unsent_text = prompt if echo else ""
+        self._unsent_offsets = prompt_offsets
+        self._text_length = len(prompt)
 
-    def word(self, delta: Delta) -> dict[str, object]:
-        text, starts = self._echo + delta.text, self._starts
-        self._echo, self._starts = "", []
+    def format(self, delta: Delta) -> dict[str, object]:
+        text = self._unsent_text + delta.text
+        prompt_offsets = self._unsent_offsets
+        self._unsent_text = ""
+        self._unsent_offsets = []
         if delta.logprobs is None:
             return {"text": text, "logprobs": None}
-        entries = self.request.answer.prompt_logprobs + delta.logprobs if starts else delta.logprobs
+        entries = self.request.answer.prompt_logprobs + delta.logprobs if prompt_offsets else delta.logprobs
         logprobs = {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in entries],
-            "text_offset": [*starts, *map(self._offset, delta.logprobs)],
+            "text_offset": [*prompt_offsets, *map(self._next_offset, delta.logprobs)],
         }
         return {"text": text, "logprobs": logprobs}
 
-    def _offset(self, entry: TokenLogprob) -> int:
-        """Its label is no guide to a token's length: it may spell out bytes, or a special token's name."""
-        start, text = self._end, self._stream.push(entry.id)
-        self._end += len(text)
-        return self._end - len(entry.token) if text.endswith(entry.token) else start
+    def _next_offset(self, entry: TokenLogprob) -> int:
+        """Where the answer's next token begins, counted in the text that the client gets.
+
+        Its label is no guide to a token's length: it may spell out bytes, or a special token's name.
+        """
+        start = self._text_length
+        text = self._text_stream.push(entry.id)
+        self._text_length += len(text)
+        return self._text_length - len(entry.token) if text.endswith(entry.token) else start
 
 
 class CompletionDialect(OpenAiDialect):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+    """The choices of a text completion."""
+
+    ID_PREFIX = "cmpl-"
+    WHOLE_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def __init__(self, model: str, body: OpenAiBody, choices: Sequence[_Choice]) -> None:
         super().__init__(model, body)
         self._choices = choices
 
     def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
-        return self._choices[index].word(delta)
+        return self._choices[index].format(delta)
 
 
 def _by_text(entry: TokenLogprob) -> dict[str, float | None]:
-    """Likeliest first. Where two tokens read the same, the likelier one stands."""
+    """The alternatives, likeliest first. Where two tokens read the same, the likelier one stands."""
     found: dict[str, float | None] = {}
     for one in [*entry.top, entry]:
         found.setdefault(one.token, one.logprob)
@@ -102,18 +118,29 @@ async def completions(http: HttpRequest) -> Response:
 
 
 def _reply(engine: Engine, body: CompletionBody) -> Response:
-    options, given = body.resolved(), body.prompt
-    prompts: Sequence[Any] = given if is_batch(given) else [given]
+    options = body.resolved()
+    prompts: Sequence[Any] = body.prompt if is_batch(body.prompt) else [body.prompt]
     if len(prompts) * body.n > MAX_CHOICES:
         raise InvalidRequestError("prompt", f"prompts x n must be at most {MAX_CHOICES}")
-    choices, tokenizer, score = [], engine.model.tokenizer, body.echo and body.logprobs is not None
-    for prompt in prompts:
-        tokenized = Prompt(prompt_ids(engine.model, prompt, body.add_special_tokens), scored=score)
-        check_fit(tokenized, engine.model, body)
-        requests = engine.prepare_choices(tokenized, options, body.n)
-        text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
-        starts = tokenizer.starts(prompt, body.add_special_tokens) if score and tokenizer else []
-        starts += [0] * (score * len(tokenized.ids) - len(starts))  # where there is no text
-        choices += [_Choice(request, text, starts, body.echo) for request in requests]
+    choices = [choice for prompt in prompts for choice in _choices_for(engine, prompt, options)]
     dialect = CompletionDialect(engine.model.name, options, choices)
     return Reply(engine, [choice.request for choice in choices], dialect, body.stream)
+
+
+def _choices_for(engine: Engine, given: Any, body: CompletionBody) -> list[_Choice]:
+    """The `n` choices for one prompt, which is text or token ids."""
+    tokenizer = engine.model.tokenizer
+    scored = body.echo and body.logprobs is not None
+    prompt = Prompt(prompt_ids(engine.model, given, body.add_special_tokens), scored=scored)
+    check_fit(prompt, engine.model, body)
+    requests = engine.prepare_choices(prompt, body, body.n)
+
+    text = given
+    if not isinstance(given, str):
+        text = tokenizer.decode(given) if tokenizer else ""
+    offsets: list[int] = []
+    if scored:
+        offsets = tokenizer.starts(given, body.add_special_tokens) if tokenizer else []
+        # A model with no tokenizer has no text, and neither has the token that stands for an empty prompt.
+        offsets += [0] * (len(prompt.ids) - len(offsets))
+    return [_Choice(request, text, offsets, body.echo) for request in requests]

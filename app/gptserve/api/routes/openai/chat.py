@@ -3,17 +3,19 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
-from gptserve.api.errors import ERROR_RESPONSES
-from gptserve.api.intake.body import body_schema, prepare_requests, read_body, use_engine
+from gptserve.api.intake.body import read_body
 from gptserve.api.intake.conversation import ConversationFields
+from gptserve.api.intake.preparation import prepare_requests, use_engine
 from gptserve.api.intake.unsupported import ON_CHAT
-from gptserve.api.routes.openai_common import LIMIT_NAMES, OpenAiBody, OpenAiDialect, check_fit
+from gptserve.api.openapi import ERROR_RESPONSES, body_schema
+from gptserve.api.routes.openai.body import LIMIT_NAMES, OpenAiBody, check_fit
+from gptserve.api.routes.openai.dialect import OpenAiDialect
 from gptserve.api.streaming.reply import Reply
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
-from gptserve.engine.results import Alternative, Delta
+from gptserve.engine.results import Alternative, Delta, TokenLogprob
 from gptserve_model.model import ModelInfo
 
 router = APIRouter(prefix="/v1", responses=ERROR_RESPONSES)
@@ -21,6 +23,8 @@ EXAMPLE = {"messages": [{"role": "user", "content": "Name three rivers."}]}
 
 
 class ChatBody(OpenAiBody, ConversationFields):
+    """A conversation, and how to answer it."""
+
     model_config = OpenAiBody.model_config
 
     UNSUPPORTED = ON_CHAT
@@ -36,28 +40,33 @@ class ChatBody(OpenAiBody, ConversationFields):
 
 
 class ChatDialect(OpenAiDialect):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    """The choices of a chat completion."""
+
+    ID_PREFIX = "chatcmpl-"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, model: ModelInfo, body: OpenAiBody) -> None:
         super().__init__(model.name, body)
         self._tokenizer = model.tokenizer
-        self._begun: set[int] = set()
 
     def opening(self) -> list[object]:
         """Each choice's role, in order and with no token: the `openai` package's helpers depend on both."""
-        nothing = Delta("", [], None if self._body.logprobs is None else [])
-        return [self.event(index, nothing) for index in range(self._body.n)]
+        fields = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None if self._body.logprobs is None else {"content": []},
+            "finish_reason": None,
+        }
+        return [self._chunk([{"index": index, **fields}]) for index in range(self._body.n)]
 
     def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
-        message = (
-            {"content": delta.text} if index in self._begun else {"role": "assistant", "content": delta.text}
-        )
-        self._begun.add(index)
-        entries = [
-            self._token(e) | {"top_logprobs": list(map(self._token, e.top))} for e in delta.logprobs or ()
-        ]
-        logprobs = None if delta.logprobs is None else {"content": entries}
-        return {"delta" if streamed else "message": message, "logprobs": logprobs}
+        logprobs = None if delta.logprobs is None else {"content": list(map(self._entry, delta.logprobs))}
+        if streamed:
+            return {"delta": {"content": delta.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": delta.text}, "logprobs": logprobs}
+
+    def _entry(self, entry: TokenLogprob) -> dict[str, object]:
+        return self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))}
 
     def _token(self, one: Alternative) -> dict[str, object]:
         piece = self._tokenizer.piece(one.id) if self._tokenizer else b""
