@@ -5,8 +5,9 @@ import itertools
 import httpx
 import pytest
 
+from gptserve.api.variables import read_variables
 from tests.support.clients import MODEL
-from tests.support.running import server_process, serving
+from tests.support.running import serving
 
 PROMPTS = ([first] * 70 for first in itertools.count())
 
@@ -80,7 +81,7 @@ def test_only_a_trusted_proxy_names_the_client():
 
 def test_the_variable_has_a_key_on_each_line(monkeypatch):
     monkeypatch.setenv("GPTSERVE_API_KEY", "open sesame,please\r\nsecond\n")
-    with server_process() as (_, client):
+    with serving(MODEL, server={"api_key": read_variables()["api_key"]}) as client:
         keys = ("open sesame,please", "second", "open", "please")
         statuses = [client.get("/v1/models", **bearer(key)).status_code for key in keys]
     assert statuses == [200, 200, 401, 401]

@@ -136,19 +136,8 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(tmp_path)
 def test_training_reads_utf8_in_the_c_locale(tmp_path):
     (tmp_path / "texts" / "more").mkdir(parents=True)
     (tmp_path / "texts" / "more" / "雪.txt").write_bytes("café 雪\n".encode() * 200)
-    command = [
-        *GPTSERVE,
-        "train",
-        "texts",
-        "--out",
-        "m.safetensors",
-        "--steps",
-        "2",
-        "--layers",
-        "1",
-        "--context",
-        "8",
-    ]
+    command = [*GPTSERVE, "train", "texts", "--out", "m.safetensors"]
+    command += ["--steps", "2", "--layers", "1", "--context", "8"]
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = subprocess.run(command, cwd=tmp_path, env=os.environ | plain, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()

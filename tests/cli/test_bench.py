@@ -1,14 +1,13 @@
 """`gptserve bench` reports what it ran. No figure is checked against a speed."""
 
 import json
-import subprocess
 
 import pytest
 
 from gptserve.backends.interface import Ceilings
 from gptserve.bench import Bench
 from tests.support.models import random_model
-from tests.support.running import GPTSERVE, open_engine
+from tests.support.running import open_engine
 
 
 def test_the_shares_follow_from_the_models_size_and_no_prompt_is_a_cache_hit():
@@ -26,22 +25,10 @@ def test_the_shares_follow_from_the_models_size_and_no_prompt_is_a_cache_hit():
     )
 
 
-def test_the_command():
-    command = [
-        *GPTSERVE,
-        "bench",
-        "--json",
-        "--seconds",
-        "0",
-        "--clients",
-        "1",
-        "--clients",
-        "3",
-        "--dtype",
-        "int8",
-        "--device",
-        "cpu",
-    ]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+def test_the_command(call):
+    options = ["--seconds", 0, "--clients", 1, "--clients", 3, "--dtype", "int8", "--device", "cpu"]
+    result = call("bench", "--json", *options)
+    assert result.returncode == 0
+    report = json.loads(result.stdout)
     assert [row["clients"] for row in report["rows"]] == [1, 3]
     assert min(report["bytes_per_second"], report["operations_per_second"], *report["rows"][0].values()) > 0

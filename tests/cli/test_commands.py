@@ -1,4 +1,4 @@
-"""The program, as a process."""
+"""The commands. Each runs as a process where that is what is tested, and otherwise through `call`."""
 
 import json
 import os
@@ -40,44 +40,32 @@ def test_serve_and_generate_agree_beside_a_users_own_modules(tmp_path):
     with server_process(cwd=tmp_path, env=environment) as (_, client):
         assert client.get("/health").json()["dtype"] == "bfloat16"
         served = client.post("/generate", json={"prompt": "é:", "seed": 1, "top_k": 9, "stop": ["zz"]}).json()
-    options = [
-        "--prompt",
-        "é:",
-        "--seed",
-        1,
-        "--top-k",
-        9,
-        "--stop",
-        "zz",
-        "--dtype",
-        "bfloat16",
-        "--device",
-        "cpu",
-    ]
+    options = ["--prompt", "é:", "--seed", 1, "--top-k", 9, "--stop", "zz"]
+    options += ["--dtype", "bfloat16", "--device", "cpu"]
     assert run("generate", *options, cwd=tmp_path).stdout == f"é:{served['text']}\n"
 
 
-def test_train_then_eval_and_export(tmp_path):
+def test_train_then_eval_and_export(call, tmp_path):
     text, out = tmp_path / "text.txt", tmp_path / "new" / "mine.safetensors"
     text.write_text("to be or not to be\n" * 100)
     command = ["train", text, "--out", out, "--steps", 60, "--layers", 1, "--width", 32, "--context", 16]
-    assert run(*command).returncode == 0
-    score = json.loads(run("eval", out, text, "--json").stdout)
+    assert call(*command).returncode == 0
+    score = json.loads(call("eval", out, text, "--json").stdout)
     assert score.keys() == {"loss", "perplexity", "bits_per_byte"}
     assert score["loss"] < 1.5
     before = out.read_bytes()
-    assert "--overwrite" in run(*command, "--seed", 1).stderr
+    assert "--overwrite" in call(*command, "--seed", 1).stderr
     out.with_suffix(".resume").unlink()
-    assert "exists" in run(*command, "--resume").stderr
+    assert "exists" in call(*command, "--resume").stderr
     assert out.read_bytes() == before
-    assert run("export", out, "--out", tmp_path / "folder").returncode == 0
+    assert call("export", out, "--out", tmp_path / "folder").returncode == 0
     assert json.loads((tmp_path / "folder" / "config.json").read_text())["model_type"] == "llama"
 
 
-def test_import_writes_a_checkpoint_that_needs_no_options(tmp_path):
+def test_import_writes_a_checkpoint_that_needs_no_options(call, tmp_path):
     theirs, out = DATA / "learned", tmp_path / "mine.safetensors"
     options = ["--reference", theirs / "expected.safetensors", "--tokenizer", "none", "--out", out]
-    assert "matches the reference" in run("import", theirs / "checkpoint.pt", *options).stderr
+    assert "matches the reference" in call("import", theirs / "checkpoint.pt", *options).stderr
     greedy = load_file(theirs / "expected.safetensors")["greedy"][0].tolist()
     with gptserve.load(out) as model:
         assert model.generate(greedy[:8], temperature=0, max_new_tokens=92).token_ids == greedy[8:]
@@ -97,8 +85,8 @@ def test_import_writes_a_checkpoint_that_needs_no_options(tmp_path):
         ),
     ],
 )
-def test_a_mistake_is_one_line(arguments, words):
-    result = run(*arguments)
+def test_a_mistake_is_one_line(call, arguments, words):
+    result = run(*arguments) if arguments[0] == "serve" else call(*arguments)  # A server needs its process.
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert words in line
