@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gptserve.cli import main
+from gptserve.cli.train import STOP_SIGNALS
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def call(monkeypatch, capsys, caplog):
 
     # A command changes these for the whole process, so they are put back afterwards.
     threads = torch.get_num_threads()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     for package in ("gptserve", "gptserve_model"):
         caplog.set_level(logging.INFO, package)
     yield run

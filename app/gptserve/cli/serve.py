@@ -1,4 +1,4 @@
-"""`gptserve serve`."""
+"""`gptserve serve`. It imports the server only when it runs, so that `--help` is quick."""
 
 import logging
 import os
@@ -10,8 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gptserve.api.observability.logs import logging_to
-from gptserve.api.observability.stray_output import logging_stray_output
 from gptserve.api.settings import ServerSettings
 from gptserve.cli.flags import MODEL_HELP, Command, flags
 from gptserve_model.errors import GptserveError
@@ -25,7 +23,7 @@ def _with_variables(command: Command) -> Command:
 
     @wraps(command)
     def run(**values: Any) -> None:
-        from gptserve.api.variables import read_variables  # It is imported late, so that --help is quick.
+        from gptserve.api.variables import read_variables
 
         variables = read_variables()
         command(**{name: variables.get(name) if value is None else value for name, value in values.items()})
@@ -38,6 +36,9 @@ def _logged(command: Command) -> Command:
 
     @wraps(command)
     def run(**values: Any) -> None:
+        from gptserve.api.observability.logs import logging_to
+        from gptserve.api.observability.stray_output import logging_stray_output
+
         as_json = values["log_format"] == "json"
         status = 1
         with logging_to(sys.stderr.fileno(), as_json), logging_stray_output() if as_json else nullcontext():

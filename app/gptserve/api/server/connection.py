@@ -4,8 +4,9 @@ import asyncio
 import logging
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gptserve.api.request_state import request_state
@@ -122,7 +123,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        request_state(self.scope).crowded = self._limit.crowded
+        request_state(cast(Scope, self.scope)).crowded = self._limit.crowded
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

@@ -52,7 +52,7 @@ class ChatDialect(OpenAiDialect):
 
     def opening(self) -> list[object]:
         """Each choice's role, in order and with no token: the `openai` package's helpers depend on both."""
-        fields = {
+        fields: dict[str, object] = {
             "delta": {"role": "assistant", "content": ""},
             "logprobs": None if self._body.logprobs is None else {"content": []},
             "finish_reason": None,
