@@ -28,6 +28,7 @@ def test_replicas_agree_stream_cancel_survive_a_kill_and_scale():
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes 127.0.0.1 the node's address.
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # On a busy machine, Ray's 5 s are too few.
             "GPTSERVE_API_KEY": "open-sesame",
         }
         result = subprocess.run(
