@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
-GPU_TESTS := -m 'gpu and not network' --numprocesses auto --maxprocesses 8
+WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
+GPU_TESTS := -m 'gpu and not network' $(WORKERS)
 
 .PHONY: serve test test-lowest test-slow test-gpu gpu-check soak lint lock
 
@@ -11,11 +12,11 @@ serve: .venv/.runtime
 	$(BIN)/gptserve serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 # The quick tests on the oldest releases that pyproject.toml allows. On Linux, that torch is a CUDA build of 5 GB.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest $(ARGS)
+	$(LOWEST)/bin/pytest $(WORKERS) $(ARGS)
 
 # Real hub models, installing the built package, lm-evaluation-harness, Chromium, nginx, Ray and schemathesis.
 test-slow: .venv/.harness
