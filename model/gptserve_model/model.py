@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,6 @@ class ModelInfo:
     tokenizer: Tokenizer | None  # Without one, prompts and answers are token ids.
     defaults: GenerationDefaults
     cost: TokenCost | None = None  # A model with no graph has none.
-    config: Any = None  # TEMPORARY
 
     def __post_init__(self) -> None:
         size = self.vocab_size
@@ -93,7 +91,6 @@ class Model:
             self.tokenizer,
             self.defaults,
             token_cost(graph),
-            self.architecture,
         )
 
     @property

@@ -93,13 +93,14 @@ def test_two_thousand_hang_ups_leave_nothing_behind(client, caplog):
 
     before = requests_in_memory()
     with undisturbed(client):
-        for round_ in range(200):  # ten at a time, so that some are queued
+        for round_ in range(200):  # They go ten at a time, so that some are queued.
             bodies = [ENDLESS | {"stream": n % 2 == 0, "n": 1 + n % 3} for n in range(10)]
             sent = [post_raw(client, one, 5 * (n == 7), b"/v1/completions") for n, one in enumerate(bodies)]
             time.sleep(round_ % 6 / 1000)
             for connection in sent:
                 connection.close()
-    wait_until(lambda: requests_in_memory() <= before + 1)  # the engine's thread remembers its last message
+    # The engine's thread remembers its last message.
+    wait_until(lambda: requests_in_memory() <= before + 1)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -135,19 +136,8 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(tmp_path)
 def test_training_reads_utf8_in_the_c_locale(tmp_path):
     (tmp_path / "texts" / "more").mkdir(parents=True)
     (tmp_path / "texts" / "more" / "雪.txt").write_bytes("café 雪\n".encode() * 200)
-    command = [
-        *GPTSERVE,
-        "train",
-        "texts",
-        "--out",
-        "m.safetensors",
-        "--steps",
-        "2",
-        "--layers",
-        "1",
-        "--context",
-        "8",
-    ]
+    command = [*GPTSERVE, "train", "texts", "--out", "m.safetensors"]
+    command += ["--steps", "2", "--layers", "1", "--context", "8"]
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     result = subprocess.run(command, cwd=tmp_path, env=os.environ | plain, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()

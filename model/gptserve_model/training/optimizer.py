@@ -23,7 +23,7 @@ class Optimizer:
     """
 
     def __init__(self, parameters: Parameters, weights: Weights, recipe: Recipe, moments: Weights) -> None:
-        """`moments` is all the state there is. It is filled in if it is empty, and updated in place."""
+        """`moments` is the optimiser's whole state. It is filled in if it is empty, and updated in place."""
         self._weights = {name: weights[name] for name in parameters.names}
         self._recipe, self._moments, self._decayed = recipe, moments, parameters.decayed
         self._muon = parameters.layer_matrices if recipe.optimizer == "muon" else {}
@@ -59,7 +59,8 @@ class Optimizer:
         )  # fmt: skip
 
     def _step_muon(self, rate: float, momentum: float) -> None:
-        alike: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        # Matrices of one shape are stacked, so that one batched call orthogonalises them all.
+        by_shape: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, matrices in self._muon.items():
             weight, mean = self._weights[name], self._moments[f"mean.{name}"]
             gradient = _gradient(weight)
@@ -67,8 +68,8 @@ class Optimizer:
             direction = gradient.lerp_(mean, momentum)
             for view in matrices:
                 shape = view.rows, view.columns
-                alike[shape].append((read_view(view, weight), read_view(view, direction).reshape(shape)))
-        for (outputs, inputs), pairs in alike.items():
+                by_shape[shape].append((read_view(view, weight), read_view(view, direction).reshape(shape)))
+        for (outputs, inputs), pairs in by_shape.items():
             directions = torch.stack([direction for _, direction in pairs])
             updates = orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
             parts = [part for part, _ in pairs]

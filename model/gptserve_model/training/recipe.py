@@ -194,7 +194,7 @@ def _dropout_sites(graph: Graph, settings: TrainSettings) -> tuple[str, ...]:
 
 
 def has_bfloat16(device: str) -> bool:
-    """Whether it is multiplied in hardware. Emulated, it is many times slower than float32."""
+    """Whether the device multiplies bfloat16 in hardware. Emulation is many times slower than float32."""
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     allowed = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
