@@ -98,10 +98,33 @@ def test_a_norm_with_no_epsilon_keeps_that_of_its_own_dtype(dtype):
     torch.testing.assert_close(normed, module.norm(faint.to(dtype)).float(), rtol=0.01, atol=0)
 
 
-def test_wrappers_are_taken_off_and_nothing_is_compiled():
-    def refuse(graph, inputs):
-        raise AssertionError
+def refuse(graph, inputs):
+    raise AssertionError("it was compiled")
 
+
+def test_a_compiled_method_runs_as_it_is_written_and_stays_compiled_for_its_author():
+    class Decorated(classes.Tiny):
+        hidden = torch.compile(classes.Tiny.hidden, backend=refuse)
+
+    module = built(Decorated)
+    assert_same_distribution(language_module(module, CONTEXT).logits(IDS), built(classes.Tiny).eval()(IDS))
+    with pytest.raises(Exception, match="it was compiled"):
+        module(IDS)
+
+
+def test_a_transformers_model_runs_without_its_cache_and_its_flash_kernels():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    module = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, max_position_embeddings=CONTEXT, **sizes))
+    expected = module.eval()(IDS).logits
+    module.config._attn_implementation = "flash_attention_2"
+    lm = language_module(module)
+    assert (lm.context, module.config._attn_implementation) == (CONTEXT, "flash_attention_2")
+    assert_same_distribution(lm.logits(IDS), expected)
+
+
+def test_wrappers_are_taken_off_and_nothing_is_compiled():
     module = built(classes.Tiny)
     expected, names = module.eval()(IDS), list(module.state_dict())
     module.qkv = torch.compile(module.qkv, backend=refuse)

@@ -1,9 +1,11 @@
 """Makes a `LanguageModule` of a user's live module, which is left as it was found."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from gptserve_model.importing.modules.calling import Call
+from gptserve_model.importing.modules.calling import Call, is_from_transformers
 from gptserve_model.importing.modules.context import check_context, shown_context
 from gptserve_model.importing.modules.conventions import CannotCall, find_convention
 from gptserve_model.importing.modules.stand_in import Copier, SharedWrite, WriteGuard
@@ -38,6 +40,7 @@ def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: 
         try:
             with WriteGuard(copier.shared):
                 stand_in.eval()
+                _leave_flash_attention(stand_in)
                 length = context or shown_context(stand_in, call)
                 found = find_convention(stand_in, length, call)
                 check_context(found, length)
@@ -47,3 +50,9 @@ def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: 
             last = found.caller.last if found.caller.convention.reading == "last" else None
             return LanguageModule(stand_in, found.caller, found.vocab_size, length, last)
     raise errors[0]
+
+
+def _leave_flash_attention(stand_in: Any) -> None:
+    """transformers' flash kernels need a GPU and 16 bits. Its plain attention computes the same."""
+    if is_from_transformers(stand_in) and "flash" in str(stand_in.config._attn_implementation):
+        stand_in.config._attn_implementation = "eager"

@@ -3,9 +3,12 @@
 import dataclasses
 import inspect
 import re
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Literal
 
 import torch
@@ -14,6 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gptserve_model.errors import ModelError
+from gptserve_model.importing.modules.stand_in import UNCOMPILED
 
 Call = Callable[[Any, Tensor], Any]
 Layout = Literal["batch first", "time first", "one row", "flat"]
@@ -26,6 +30,7 @@ POSITIONS = re.compile(r"(input_)?pos(itions?)?(_ids)?")
 OFFSET = re.compile(r"start(_pos)?|offset")
 MASK = re.compile(r"((src|tgt|trg|att|attn|attention|causal|look_ahead)_)?mask")
 LAST_POSITION = (-1, [-1], slice(-1, None))
+_STANCE_LOCK = threading.RLock()  # The stance is the whole process's, so two threads could leave it changed.
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Caller:
         self._device = next(module.parameters(), torch.empty(0, device="cpu")).device
         self._arguments = {} if call else arguments_of(module)
         self._has_cache = not call and _takes_use_cache(module)
+        self._would_compile = _calls_compiled_code(module)
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self.convention.reading == "last":
@@ -96,6 +102,7 @@ class Caller:
         keywords = self._keywords(given, length)
         try:
             with (
+                _without_compiling() if self._would_compile else nullcontext(),
                 torch.no_grad(),
                 nullcontext() if torch.get_default_device() == self._device else self._device,
                 torch.autocast(self._device.type, enabled=False),
@@ -155,6 +162,21 @@ def _takes_use_cache(module: nn.Module) -> bool:
     parameters = inspect.signature(module.forward).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     return "use_cache" in parameters or (takes_any and is_from_transformers(module))
+
+
+def _calls_compiled_code(module: nn.Module) -> bool:
+    """Whether `torch.compile` decorates a method or a function beside it, which no copy can take off."""
+    kinds = {base for part in module.modules() for base in type(part).__mro__}
+    files = {sys.modules.get(kind.__module__) for kind in kinds}
+    values = [value for scope in (*kinds, *filter(None, files)) for value in list(vars(scope).values())]
+    return any(type(value) is FunctionType and hasattr(value, UNCOMPILED) for value in values)
+
+
+@contextmanager
+def _without_compiling() -> Iterator[None]:
+    """Compiling for each new length would take minutes, and would hide the operations from the recorder."""
+    with _STANCE_LOCK, torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def _holds_rows(tensor: Tensor, shape: tuple[int, int]) -> bool:

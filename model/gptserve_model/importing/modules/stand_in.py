@@ -30,6 +30,7 @@ DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 # A config or a cache lies an object or two from its module. What lies further is the rest of the program.
 DEEPEST_OBJECT = 3
 NEVER_COPIED = (type, types.ModuleType, enum.Enum, torch.optim.Optimizer, DataLoader, Dataset)
+UNCOMPILED = "_torchdynamo_orig_callable"  # `torch.compile` keeps the function that it was given here.
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -155,7 +156,7 @@ class Copier:
         return instance
 
     def _function(self, original: Any, depth: int) -> Any:
-        if uncompiled := getattr(original, "_torchdynamo_orig_callable", None):
+        if uncompiled := getattr(original, UNCOMPILED, None):
             return self._copy(uncompiled, depth - 1)
         if not original.__closure__ and not original.__defaults__:
             return original
