@@ -1,0 +1,203 @@
+"""Reads an attention's scale, soft cap, window, bias and sinks, by evaluating its weights on chosen products.
+
+Whatever lies between the product of queries and keys and the product with the values is treated as one
+function. It is sampled, described, and then compared with its description.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptserve_model.importing.recording.tracing import primitives
+from gptserve_model.importing.recording.tracing.evaluation import REDUCTIONS, apply_locally, is_local, sample
+from gptserve_model.importing.recording.tracing.values import (
+    Indices,
+    Source,
+    Unsupported,
+    Value,
+    mapped,
+    reachable,
+)
+
+HIDDEN = -5e3  # A score this far down is masked. The mildest mask in common use is -10,000.
+COMPARED_SCORES = 2**20  # About this many are compared with the description, in whole rows.
+COMPARED_ROWS = 24  # At least this many rows are, however long.
+TOLERANCE = 2e-3  # ALiBi by key position has rounding errors near 1e-3 late in a long context.
+Products = Callable[[Indices], Tensor]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What an attention does to its products. The tensors have a row or an entry for each head."""
+
+    scales: Tensor
+    soft_cap: float | None
+    window: int | None
+    distance_bias: Tensor | None
+    sinks: Tensor | None
+
+
+class AttentionWeights:
+    """The [batch, queries, keys] weights of an attention, as a function of its products."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.sources = reachable(value.source, lambda source: source.from_tokens and is_local(source))
+        inputs = [source for source in self.sources if source.from_tokens and not is_local(source)]
+        if not inputs:
+            raise Unsupported("it mixes tokens with weights that are not attention's")
+        self.products = inputs[-1]
+        if len(inputs) > 1 or self.products.function is not primitives.product:
+            raise Unsupported("its weights over tokens depend on more than the products of queries and keys")
+        direct = reachable(value.source, lambda source: _is_direct(source) and source.operation != "exp")
+        powers = [source for source in direct if source.from_tokens and source.operation == "exp"]
+        if len(powers) != 1:
+            raise Unsupported("its weights over tokens are not a softmax")
+        self._power = powers[0]
+
+    def signature(self) -> Hashable:
+        """Equal for layers that do the same to their products, so that only one of them is examined."""
+        numbers = {source: number for number, source in enumerate(x for x in self.sources if x.from_tokens)}
+
+        def key(value: Value) -> Hashable:
+            return numbers.get(value.source, value.source), value.shape, value.strides, value.offset
+
+        calls = [
+            (x.function, x.shape, mapped(Value, key, (x.args, tuple(x.kwargs.items()))))
+            for x in numbers
+            if x is not self.products
+        ]
+        return key(self.value), self.products.shape, tuple(calls)
+
+    def at(self, indices: Indices, products: Products) -> Tensor:
+        def read(value: Value, indices: Indices) -> Tensor:
+            return self._read(value, indices, products, read)
+
+        return read(self.value, indices.ravel()).reshape(indices.shape)
+
+    def scores(self, indices: Indices, products: Products) -> Tensor:
+        """The scores behind some weights, up to a number that a row shares."""
+        exponent, places = self._power.args[0], self.places(indices, self._power)
+
+        def read(value: Value, indices: Indices) -> Tensor:
+            if value.source.from_tokens and value.source.function in REDUCTIONS:
+                return torch.zeros(len(indices), dtype=torch.float64)
+            return self._read(value, indices, products, read)
+
+        return read(exponent, places.ravel()).reshape(indices.shape)
+
+    def places(self, indices: Indices, target: Source) -> Indices:
+        """The element of the products, or of their exponentials, that each of some weights is made from."""
+        leading = {target}
+        for source in self.sources:
+            if _is_direct(source) and any(operand.source in leading for operand in source.operands):
+                leading.add(source)
+        found = np.full(indices.size, -1)
+        pending = [(np.arange(indices.size), self.value, indices.ravel())]
+        while pending:
+            which, value, places = pending.pop()
+            source, places = value.source, value.in_source(places)
+            if source is target:
+                found[which] = places
+            elif source in leading and source.function in primitives.MOVES:
+                origins = primitives.MOVES[source.function](source, places, sample)
+                pending += [(which[part], operand, inner) for part, operand, inner in origins if len(inner)]
+            elif source in leading:
+                operand = next(operand for operand in source.operands if operand.source in leading)
+                pending.append((which, operand.broadcast(source.shape), places))
+        if (found < 0).any():
+            raise Unsupported("some of its weights over tokens do not come from a query and a key")
+        return found.reshape(indices.shape)
+
+    def _read(self, value: Value, indices: Indices, products: Products, read: primitives.Sample) -> Tensor:
+        source = value.source
+        if not source.from_tokens:
+            elements = sample(value, indices)
+            return elements.double() if elements.is_floating_point() else elements
+        if source is self.products:
+            return products(value.in_source(indices))
+        dtype = torch.float64 if source.dtype.is_floating_point else source.dtype
+        return apply_locally(source, value.in_source(indices), read, dtype)
+
+
+def _is_direct(source: Source) -> bool:
+    return source.from_tokens and is_local(source) and source.function not in REDUCTIONS
+
+
+def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices) -> Pattern:
+    """`rows[head, token]` is where that query's weights begin, and `product_rows` where its products do."""
+    context = rows.shape[1]
+    scales, soft_cap = _scales_and_cap(weights, rows[:, 0])
+    own = weights.scores(rows + np.arange(context), _all(0))
+    # The distance d is read from token d to the first, where a bias by key position has the least rounding.
+    bias = weights.scores(rows, _all(0)) - own
+    if bool(bias.isnan().any()) or bool((bias > -HIDDEN).any()):
+        raise Unsupported("its mask hides a token from itself")
+    window = int((bias > HIDDEN).any(0).nonzero().max()) + 1
+    bias = bias[:, :window]
+    changes = (bias[:, 1:] != bias[:, :-1]).any(0).nonzero()
+    distance_bias = bias[:, : int(changes.max()) + 2].clamp(min=2 * HIDDEN) if len(changes) else None
+    first = weights.at(rows[:, 0], _all(0))
+    sinks = (1 / first - 1).clamp(min=1e-30).log() if bool((first < 1 - 1e-9).any()) else None
+    pattern = Pattern(scales, soft_cap, window if window < context else None, distance_bias, sinks)
+    _compare(weights, rows, product_rows, pattern)
+    return pattern
+
+
+def _all(product: float) -> Products:
+    return lambda indices: torch.full((len(indices),), product, dtype=torch.float64)
+
+
+def _scales_and_cap(weights: AttentionWeights, firsts: Indices) -> tuple[Tensor, float | None]:
+    base = weights.scores(firsts, _all(0))
+    near, far = 2.0**-13, 2.0**40
+    scales = (weights.scores(firsts, _all(near)) - base) / near
+    if not bool((scales.isfinite() & (scales != 0)).all()):
+        raise Unsupported("its scores do not follow the products of queries and keys")
+    limits = (weights.scores(firsts, _all(far)) - base).abs()
+    capped = bool((limits < scales.abs() * far / 2).all())
+    return scales.float(), float(limits[0].float()) if capped else None
+
+
+def _compare(weights: AttentionWeights, rows: Indices, product_rows: Indices, pattern: Pattern) -> None:
+    heads, context = rows.shape
+    random = np.random.default_rng(0)
+    window = pattern.window or context
+    count = max(COMPARED_ROWS, min(COMPARED_SCORES // context, 4 * context, heads * context))
+    edges = np.clip(
+        [0, 1, window - 1, window, window + 1, context // 2, context - 2, context - 1], 0, context - 1
+    )
+    tokens = np.concatenate([edges, np.resize(random.permutation(context), count - len(edges))])
+    chosen = np.resize(random.permutation(heads), count)
+    # Small products show the bias, and large ones show a cap or a clamp.
+    for spread, part in ((1, slice(None)), (60, slice(len(edges)))):
+        size = spread / float(pattern.scales.abs().max())
+
+        def products(indices: Indices, size: float = size) -> Tensor:
+            return torch.from_numpy((indices * 2654435761 % 65521 / 32760.0 - 1) * size)
+
+        head, token, keys = chosen[part], tokens[part], np.arange(context)
+        actual = weights.at(rows[head, token][:, None] + keys, products)
+        distances = torch.from_numpy(token[:, None] - keys)
+        if bool((actual[distances < 0].abs() > 1e-9).any()):
+            raise Unsupported("a token attends to later tokens, so the model is not causal")
+        expected = _described(pattern, head, distances, products(product_rows[head, token][:, None] + keys))
+        if not torch.allclose(actual, expected, rtol=TOLERANCE * max(1, context / 4096), atol=1e-8):
+            raise Unsupported(
+                "its weights are not a softmax with a scale, a soft cap, a window and a bias by distance"
+            )
+
+
+def _described(pattern: Pattern, heads: Indices, distances: Tensor, products: Tensor) -> Tensor:
+    scores = products * pattern.scales[heads, None]
+    if pattern.soft_cap is not None:
+        scores = pattern.soft_cap * torch.tanh(scores / pattern.soft_cap)
+    if (bias := pattern.distance_bias) is not None:
+        scores = scores + bias[heads].gather(1, distances.clamp(0, bias.shape[1] - 1))
+    scores = scores.masked_fill((distances < 0) | (distances >= (pattern.window or math.inf)), -math.inf)
+    sinks = torch.full((len(heads), 1), -math.inf) if pattern.sinks is None else pattern.sinks[heads, None]
+    return torch.cat([scores, sinks], 1).softmax(1)[:, :-1]

@@ -1,0 +1,109 @@
+"""Traces a module: one forward pass, at the full context, in which nothing is computed.
+
+1. The module runs on tensors that have shapes and no elements, and a tape notes each call (`dispatch`,
+   `decompositions`). So every branch on the length is taken as at the full context, at no cost.
+2. Each call that the logits depend on becomes nodes (`translator`). Views, slices and joins make none: a few
+   rows and columns are followed back through them, to the features of tokens that they are (`reader`).
+3. What depends on no token is evaluated, as far as it is needed: tables (`constants`), and what an attention
+   does to its scores (`scores`).
+
+Casts of parameters and activations to another float type are left out. A constant keeps its author's rounding.
+"""
+
+import copy
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from gptserve_model.errors import RecordingError
+from gptserve_model.graph.graph import Graph
+from gptserve_model.importing.recording.tracing.dispatch import Dispatcher
+from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
+from gptserve_model.importing.recording.tracing.translator import Translator
+from gptserve_model.importing.recording.tracing.values import Site, Source, Value, is_authors
+from gptserve_model.language_module import LanguageModule
+from gptserve_model.weights import Weights
+
+# A layer takes a few dozen calls for each of its matrices. Far more is a loop over the tokens.
+SPARE_CALLS = 10_000
+CALLS_PER_MATRIX = 100
+
+
+def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
+    """A graph of the module, not yet tidied or checked, and its tensors. Raises RecordingError."""
+    if lm.context < 2:
+        raise RecordingError("a module with a context of one token cannot be recorded")
+    tape = Tape(lm.module)
+    names = {source.name for source in tape.sources if source.name is not None}
+    # Python may look at the ids. These avoid both ends of the vocabulary, where special tokens usually are.
+    ids = tape.leaf(lm.vocab_size // 3 + torch.arange(lm.context)[None] % max(lm.vocab_size // 3, 1))
+    ids.from_tokens = True
+    try:
+        logits = _forward(lm, tape, ids)
+        translator = Translator(ids, names)
+        with torch.no_grad():
+            graph = translator.graph(logits)
+    except RecordingError:
+        raise
+    except Exception as error:
+        raise _site_of(error, tape).refusal(f"tracing it raised {type(error).__name__}: {error}") from error
+    return graph, {name: translator.tensors.weights[name] for name in graph.tensors}
+
+
+def _forward(lm: LanguageModule, tape: Tape, ids: Source) -> Value:
+    """The [tokens, vocabulary] logits."""
+    matrices = sum(len(weight) if weight.ndim > 2 else 1 for weight in lm.module.parameters())
+    dispatcher = Dispatcher(tape, SPARE_CALLS + CALLS_PER_MATRIX * matrices)
+    # In inference mode, torch hands over whole operations, such as attention and dropout, before it splits them.
+    with _left_as_found(lm.module), _plain_torch(), torch.inference_mode(), dispatcher:
+        logits = lm.logits(LazyTensor.of(ids))
+        if logits.shape[:-1] != ids.shape or logits.shape[-1] < lm.vocab_size:
+            raise RecordingError(
+                f"the module gives logits of shape {list(logits.shape)} for {lm.context:,} tokens"
+            )
+        return tape.value(logits[0, :, : lm.vocab_size])
+
+
+@contextmanager
+def _left_as_found(module: nn.Module) -> Iterator[None]:
+    """Undo what the forward pass stores on the module, such as a cache of angles."""
+    holders = [vars(part) for part in module.modules()]
+    holders += [
+        held for attributes in holders for held in attributes.values() if isinstance(held, dict | list)
+    ]
+    saved = [copy.copy(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, contents in zip(holders, saved, strict=True):
+            if isinstance(holder, list):
+                holder[:] = contents
+            else:
+                holder.clear()
+                holder.update(contents)
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Turn off what would hide the operations: fused encoder layers and compiled functions."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _site_of(error: Exception, tape: Tape) -> Site:
+    """The author's line that raised, or else the last operation."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_authors(frame)]
+    if not lines:
+        return tape.site
+    frame, line = lines[-1]
+    return Site(frame.f_code.co_name, frame.f_code.co_filename, line)
