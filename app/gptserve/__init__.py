@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
+    from gptserve.api.server.background import BackgroundServer
     from gptserve.library import LanguageModel
 
-__all__ = ["load", "save"]
+__all__ = ["load", "save", "serve"]
 
 
 def load(model: "nn.Module | str | PathLike[str] | None" = None, **settings: Any) -> "LanguageModel":
@@ -23,6 +24,19 @@ def load(model: "nn.Module | str | PathLike[str] | None" = None, **settings: Any
     from gptserve.library import LanguageModel
 
     return LanguageModel(model, **settings)
+
+
+def serve(
+    model: "nn.Module | str | PathLike[str] | None" = None, *, block: bool = True, **settings: Any
+) -> "BackgroundServer":
+    """Serve over HTTP whatever `load` takes, or a folder of models, until Ctrl-C or SIGTERM.
+
+    `settings` are those of `load`, and the options of `gptserve serve`, such as `port` and `api_key`.
+    With `block=False` it returns as soon as the server is ready. The result has `url` and `close()`.
+    """
+    from gptserve.api.server.background import serve_from_python
+
+    return serve_from_python(model, settings, block)
 
 
 def save(module: "nn.Module", path: str | PathLike[str], **settings: Any) -> None:

@@ -1,4 +1,4 @@
-"""The GPTSERVE_ environment variables, which only `gptserve serve` and the Ray deployment read."""
+"""The GPTSERVE_ environment variables, which only the ways of starting a server read."""
 
 from typing import Any
 

@@ -97,6 +97,11 @@ class Server(uvicorn.Server):
         self._logged_ready = ready
 
 
+def warn_if_open(listener: socket.socket, settings: ServerSettings) -> None:
+    if not (settings.api_key or is_loopback(listener.getsockname()[0])):
+        log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)
+
+
 def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
     """Load the models, and serve them until a signal or a failure ends the server."""
     with (
@@ -104,8 +109,7 @@ def serve(model: str | None, settings: ServerSettings, importing: ImportSettings
         open_catalog(model, importing, settings, settings.max_queue) as catalog,
     ):
         gc.freeze()  # A full collection over torch's and Numba's objects would pause every stream.
-        if not (settings.api_key or is_loopback(listener.getsockname()[0])):
-            log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)
+        warn_if_open(listener, settings)
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises the signal again once it has drained.
         Server(catalog, settings).run([listener])
     if catalog.failed:
