@@ -1,9 +1,21 @@
 """Runs the passes, in order."""
 
 from gptserve_model.graph.graph import Graph
+from gptserve_model.importing.recording.recognising.activations import FindActivations
+from gptserve_model.importing.recording.recognising.gains import AttachGains
+from gptserve_model.importing.recording.recognising.heads import JoinHeads, TidyAttention
+from gptserve_model.importing.recording.recognising.norms import FindNorms
+from gptserve_model.importing.recording.recognising.rotary import FindRotary
+from gptserve_model.importing.recording.recognising.simplifying import Simplify
 from gptserve_model.weights import Weights
+
+# Scalings are merged only once no formula needs them apart. Heads are joined before rotations are looked for,
+# so that one `Rotary` serves them all.
+PASSES = (Simplify, FindNorms, FindActivations, AttachGains, JoinHeads, FindRotary, TidyAttention)
 
 
 def recognise(graph: Graph, weights: Weights) -> tuple[Graph, Weights]:
     """An equal graph in which the operations that have fast kernels are single nodes, and its tensors."""
-    return graph, {name: weights[name] for name in graph.tensors}
+    for kind in PASSES:
+        graph, weights = kind(graph, weights).run()
+    return graph, weights
