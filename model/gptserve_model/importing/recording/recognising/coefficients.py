@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gptserve_model.graph.features import INDEX, LAG, NODE, features_at
-from gptserve_model.graph.operations import Constant, Elementwise, Lookup, Positions, Reduce, Scalar, Select
+from gptserve_model.graph.operations import Elementwise, Reduce, Select
 from gptserve_model.importing.recording.recognising.rewriting import Pass
 
 # This is [features, 2 terms, 4]. A term is a row of `Features`, and then the number of its coefficient.
@@ -54,28 +54,20 @@ class LinearMaps:
         self._graph = graph
         self.coefficients = Coefficients(graph.context)
         self.followed: dict[int, Terms] = {}  # These nodes have a coefficient that came from a table.
-        self._tables: set[int] = set()  # These nodes depend on nothing but the position.
         self._columns: dict[int, NDArray[np.int64]] = {}
 
     def follow(self, index: int) -> bool:
         """Take note of a new node. The result is whether it is a step in a linear map."""
         graph, node = self._graph, self._graph.nodes[index]
-        if self._is_table(index):
-            self._tables.add(index)
-        elif any(x in self.followed or (x in self._tables and graph.number(x) is None) for x in node.inputs):
+        if not graph.is_fixed(index) and any(x in self.followed or self._is_table(x) for x in node.inputs):
             terms = self._step(index)
             if terms is not None:
                 self.followed[index] = terms
         return index in self.followed
 
     def _is_table(self, index: int) -> bool:
-        graph, node = self._graph, self._graph.nodes[index]
-        if isinstance(node, Constant | Lookup):
-            view = node.vector if isinstance(node, Constant) else node.table
-            if graph.tensors[view.name].trainable:
-                return False
-        kinds = Positions | Scalar | Constant | Lookup | Select | Elementwise
-        return isinstance(node, kinds) and all(x in self._tables for x in node.inputs)
+        """A plain number is none, so that it stays outside and queries and keys can share their table."""
+        return self._graph.is_fixed(index) and self._graph.number(index) is None
 
     def _terms(self, index: int) -> Terms:
         terms = self.followed.get(index)
@@ -106,8 +98,7 @@ class LinearMaps:
                 return terms
             case Elementwise(inputs, "mul"):
                 for x, table in (inputs, inputs[::-1]):
-                    # A plain number stays outside, so that queries and keys can share one table.
-                    if table in self._tables and graph.number(table) is None and graph.widths[x] == width:
+                    if self._is_table(table) and graph.widths[x] == width:
                         columns = np.repeat(self._columns_of(table), width // graph.widths[table])
                         return self._times(self._terms(x), columns[:, None])
             case Elementwise((left, right), "add" | "sub" as function) if (
@@ -127,7 +118,7 @@ class LinearMaps:
         return terms
 
     def _columns_of(self, table: int) -> NDArray[np.int64]:
-        """The coefficient that each feature of a table is. One that is repeated for each head is read once."""
+        """The coefficient of each feature of a table. One that each head repeats is read once."""
         graph, node = self._graph, self._graph.nodes[table]
         if table not in self._columns:
             features = graph.features(table)

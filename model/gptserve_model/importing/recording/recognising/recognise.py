@@ -2,6 +2,7 @@
 
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.recognising.activations import FindActivations
+from gptserve_model.importing.recording.recognising.experts import FindExperts
 from gptserve_model.importing.recording.recognising.gains import AttachGains
 from gptserve_model.importing.recording.recognising.heads import JoinHeads, TidyAttention
 from gptserve_model.importing.recording.recognising.norms import FindNorms
@@ -11,7 +12,16 @@ from gptserve_model.weights import Weights
 
 # Scalings are merged only once no formula needs them apart. Heads are joined before rotations are looked for,
 # so that one `Rotary` serves them all.
-PASSES = (Simplify, FindNorms, FindActivations, AttachGains, JoinHeads, FindRotary, TidyAttention)
+PASSES = (
+    Simplify,
+    FindNorms,
+    FindActivations,
+    AttachGains,
+    FindExperts,
+    JoinHeads,
+    FindRotary,
+    TidyAttention,
+)
 
 
 def recognise(graph: Graph, weights: Weights) -> tuple[Graph, Weights]:
