@@ -23,7 +23,7 @@ class Term:
 
 
 class FindExperts(Pass):
-    """A mixture is expanded into gated terms. A term is an expert's if its gate is zero unless that is chosen.
+    """Expands a sum into gated terms. A term is an expert's if its gate is zero unless that one is chosen.
 
     The chosen experts are summed in the order of their scores, so a token's sum never depends on its batch.
     """
@@ -56,10 +56,8 @@ class FindExperts(Pass):
             self._routes[index] = index
         elif routes and isinstance(node, Elementwise | Select | Reduce | Gather):
             self._routes[index] = max(routes)
-            gated = isinstance(node, Elementwise) and node.function in ("mul", "where")
-            gated = gated and any(
-                x in self._routes and self.widths[x] < self.widths[index] for x in node.inputs
-            )
+            narrow = [x for x in node.inputs if x in self._routes and self.widths[x] < self.widths[index]]
+            gated = isinstance(node, Elementwise) and node.function in ("mul", "where") and bool(narrow)
             if _is_linear_step(node, self.widths) and (gated or not self._mixtures.isdisjoint(node.inputs)):
                 self._mixtures.add(index)
 

@@ -12,10 +12,12 @@ from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.graph import Graph, unused_name
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import (
+    Constant,
     Elementwise,
     Lookup,
     Node,
     Positions,
+    Reduce,
     Scalar,
     Select,
     View,
@@ -35,6 +37,7 @@ class Pass(GraphBuilder):
         self.original = graph
         self.weights = dict(weights)
         self.generator = torch.Generator().manual_seed(0)
+        self._fixed: list[bool] = []
 
     def run(self) -> tuple[Graph, Weights]:
         moved: list[int] = []
@@ -60,6 +63,14 @@ class Pass(GraphBuilder):
     def has_one_reader(self, origin: int) -> bool:
         graph = self.original
         return len(graph.readers[origin]) == 1 and origin not in (graph.logits, graph.hidden)
+
+    def is_fixed(self, index: int) -> bool:
+        """Whether a node depends on nothing but the position: not on a token, and not on a parameter."""
+        for node in self.nodes[len(self._fixed) : index + 1]:
+            learned = any(self.tensors[view.name].trainable for view in views_of(node))
+            plain = isinstance(node, Positions | Scalar | Constant | Lookup | Select | Elementwise | Reduce)
+            self._fixed.append(plain and not learned and all(self._fixed[x] for x in node.inputs))
+        return self._fixed[index]
 
     def number(self, index: int) -> float | None:
         """The value of a node that is a scalar."""
