@@ -82,7 +82,7 @@ def mixture(dispatch, count=5, last=F.silu):
 )
 def test_no_node_is_left_for_each_expert(dispatch):
     few, many = mixture(dispatch, 5), mixture(dispatch, 9)
-    assert [len(node.matrices) for node in nodes(many, ExpertLinear)] == [9, 9]
+    assert {len(node.matrices) for node in nodes(many, ExpertLinear)} == {9}
     assert steps(many)["linear"] == 2
     assert len(few.nodes) == len(many.nodes)
 

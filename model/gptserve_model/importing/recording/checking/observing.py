@@ -40,7 +40,7 @@ class ObservedRun(TorchDispatchMode):
 
     def logits(self) -> Tensor:
         with torch.no_grad(), self:
-            return self._lm.logits(self._tokens)
+            return self._lm.logits(self._tokens)[..., : self._lm.vocab_size]
 
     def depends_on_tokens(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._from_tokens

@@ -56,10 +56,13 @@ class FindNorms(Pass):
         return index
 
     def _as_norm(self, index: int) -> int:
-        width, found = self.widths[index], []
-        for source, size in self._sources[index].items():
-            if size > 1 and self.widths[source] == width and width % size == 0:
-                found += filter(None, [self._match(index, source, size)])
+        width = self.widths[index]
+        matches = (
+            self._match(index, source, size)
+            for source, size in self._sources[index].items()
+            if size > 1 and self.widths[source] == width and width % size == 0
+        )
+        found = [match for match in matches if match]
         if not found:
             return index
         # A LayerNorm is also an RMSNorm of a nearer node, from which the mean has been taken.
