@@ -92,7 +92,7 @@ function reset() {
 }
 
 async function drawAttention() {
-  if (!$("attention").open || !$("layer").checkValidity() || !$("head").checkValidity()) return;
+  if (!$("attention").open || !model().layers || !$("layer").checkValidity() || !$("head").checkValidity()) return;
   const { id, context } = model();
   const { tokens } = await (await call("tokenize", { model: id, prompt: lastText || $("prompt").value })).json();
   const prompt = tokens.length ? tokens.slice(0, Math.min(MAPPED_TOKENS, context)) : "";
@@ -113,9 +113,11 @@ async function listModels() {
 function describeModel() {
   if (!model()) return;
   const { layers, heads, context, chat } = model();
-  $("about").textContent = `${layers} layers · ${heads} heads · context ${context.toLocaleString()}`;
+  const sizes = layers ? `${layers} layers · ${heads} heads · ` : "";
+  $("about").textContent = `${sizes}context ${context.toLocaleString()}`;
+  $("attention").hidden = !layers; // A model may have no attention, or none that its backend can show.
   for (const [input, count] of [[$("layer"), layers], [$("head"), heads]]) {
-    Object.assign(input, { max: count - 1, value: Math.min(input.value, count - 1) });
+    Object.assign(input, { max: count - 1, value: Math.max(0, Math.min(input.value, count - 1)) });
   }
   $("chat-mode").disabled = !chat;
   $("chat-mode").parentElement.title = chat ? "" : "This model has no chat template.";
