@@ -27,6 +27,7 @@ class LossModule(nn.Module):
         super().__init__()
         self.trained = nn.ParameterList(trained)
         self._graph, self._tensors = model.graph, model.tensors()
+        _ = self._graph.readers  # torch.compile cannot follow the first use of a cached property.
 
     def forward(self, windows: Tensor, dropout: DropoutRates) -> Tensor:
         return window_loss(self._graph, self._tensors, windows, dropout)
