@@ -36,8 +36,8 @@ FUNCTIONS: dict[Function, Callable[..., Tensor]] = {
     "div": torch.div,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
-    "equal": lambda a, b: (a == b).to(torch.result_type(a, b)),
-    "less": lambda a, b: (a < b).to(torch.result_type(a, b)),
+    "equal": lambda a, b: (a == b).to(a.dtype if a.ndim else b.dtype),
+    "less": lambda a, b: (a < b).to(a.dtype if a.ndim else b.dtype),
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
 }
 
@@ -118,17 +118,18 @@ def norm(node: Norm, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Ten
 
 
 class Rotation:
-    """One rotary table at some positions, ready for every layer that shares it."""
+    """One rotary table at some positions, ready for every input of this width that shares it."""
 
-    def __init__(self, node: Rotary, angles: Tensor) -> None:
+    def __init__(self, node: Rotary, angles: Tensor, width: int) -> None:
         turned, size = angles.shape[-1], node.head_size
         first = torch.arange(0, turned, 2) if node.interleaved else torch.arange(turned // 2)
         second = first + (1 if node.interleaved else turned // 2)
-        self._cos = angles.new_ones(*angles.shape[:-1], 1, size)
+        # Each head has its own copy, because torch is slow to broadcast rows as short as a head.
+        self._cos = angles.new_ones(*angles.shape[:-1], width // size, size)
         self._sin = torch.zeros_like(self._cos)
-        cos, sin = angles.chunk(2, dim=-1)
-        self._cos[..., 0, first], self._sin[..., 0, first] = cos, -sin
-        self._cos[..., 0, second], self._sin[..., 0, second] = cos, sin
+        cos, sin = angles[..., None, :].chunk(2, dim=-1)
+        self._cos[..., first], self._sin[..., first] = cos, -sin
+        self._cos[..., second], self._sin[..., second] = cos, sin
         self._partners = torch.arange(size, device=angles.device)
         self._partners[first], self._partners[second] = self._partners[second], self._partners[first]
         # A product with this matrix swaps the two of each pair. It is exact, and trains faster than indexing.
@@ -139,7 +140,9 @@ class Rotation:
     def apply(self, x: Tensor) -> Tensor:
         heads = x.unflatten(-1, (-1, len(self._partners))).contiguous()
         swapped = heads[..., self._partners] if self._swap is None else heads @ self._swap
-        return torch.addcmul(heads * self._cos, swapped, self._sin).flatten(-2)
+        rotated = torch.addcmul(heads * self._cos, swapped, self._sin)
+        # The gradient of keys arrives transposed. Passing through one axis makes it contiguous, once.
+        return rotated.flatten().view(*rotated.shape[:-2], x.shape[-1])
 
 
 def route(x: Tensor, size: int, count: int) -> Tensor:

@@ -57,7 +57,7 @@ class Interpreter:
         self._tokens = self.tokens
         self._values: dict[int, Tensor] = {}
         self._pieces: dict[int, dict[Span, Tensor]] = {}
-        self._rotations: dict[tuple[Rotary, torch.dtype], functions.Rotation] = {}
+        self._rotations: dict[tuple[Rotary, torch.dtype, int], functions.Rotation] = {}
 
     def logits(self) -> Tensor:
         """[..., tokens, vocabulary]."""
@@ -144,7 +144,7 @@ class Interpreter:
                 gain, bias = (self._vector(view) if view else None for view in (node.gain, node.bias))
                 return functions.norm(node, inputs[0], gain, bias)
             case Rotary():
-                return self._rotation(node, inputs[0].dtype).apply(inputs[0])
+                return self._rotate(node, inputs[0])
             case Attention():
                 return self._attention(index, node, inputs)
             case Route():
@@ -205,13 +205,12 @@ class Interpreter:
             self._pieces[source] = dict(zip(cuts, pieces, strict=True))
         return self._pieces[source]
 
-    def _rotation(self, node: Rotary, dtype: torch.dtype) -> functions.Rotation:
-        key = Rotary((), node.head_size, node.table, node.interleaved), dtype
+    def _rotate(self, node: Rotary, x: Tensor) -> Tensor:
+        key = Rotary((), node.head_size, node.table, node.interleaved), x.dtype, x.shape[-1]
         if key not in self._rotations:
-            self._rotations[key] = functions.Rotation(
-                node, self._matrix(node.table)[self._positions].to(dtype)
-            )
-        return self._rotations[key]
+            angles = self._matrix(node.table)[self._positions].to(x.dtype)
+            self._rotations[key] = functions.Rotation(node, angles, x.shape[-1])
+        return self._rotations[key].apply(x)
 
     def _attention(self, index: int, node: Attention, inputs: list[Tensor]) -> Tensor:
         dtype = _narrowest_first(inputs)[0]
