@@ -65,9 +65,8 @@ def first_layers_attention(model, tokens):
 def test_every_backend_reads_its_weights_back_as_they_were(shape, backend):
     model, choice = random_model(**SHAPES[shape]), ([1, 0], [2, 0])
     with open_runner(model, backend) as runner:
-        maps = attention_maps(model.config, runner, TOKENS, *choice)
-        runner.read_back = model.serving_weights()
-        assert np.abs(maps - attention_maps(model.config, runner, TOKENS, *choice)).max() < 1e-6
+        maps = attention_maps(runner.graph, runner.read_back, TOKENS, *choice)
+    assert np.abs(maps - attention_maps(model.graph, model.tensors(), TOKENS, *choice)).max() < 1e-6
 
 
 def test_the_attention_route():
