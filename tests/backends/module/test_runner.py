@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from gptserve.backends.interface import Ceilings
+from gptserve.bench import Bench
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.config import GenerationDefaults
@@ -103,6 +105,11 @@ def test_it_says_once_why_it_is_slow(caplog):
     with caplog.at_level(logging.WARNING), open_engine(model()) as engine:
         answers(engine, [(PROMPT, {"max_new_tokens": 3})] * 2)
     assert caplog.text.count("lstm at x.py:1") == 1
+
+
+def test_the_benchmark_runs():
+    with open_engine(model()) as engine:
+        assert Bench(engine, Ceilings(1e9, 1e9)).run(clients=2, seconds=0).tokens_per_second > 0
 
 
 def test_another_dtype_is_refused():

@@ -1,31 +1,33 @@
 """Finds the line of the author's code that raised an error, or that lets one token see another."""
 
+import inspect
+import linecache
 import math
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-import gptserve_model
 from gptserve_model.importing.modules.calling import Caller, NoLogits
 from gptserve_model.importing.modules.faults import LEAK, Fault
+from gptserve_model.importing.recording.tracing.values import is_authors
 
 ROWS = 5  # Few modules have this many of anything else.
-NOT_THE_AUTHORS = tuple(Path(str(package.__file__)).parent for package in (torch, gptserve_model))
 
 
-def authors_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    """The innermost frame below our call that is neither torch's nor ours, as `file:line (code)`."""
-    for frame in reversed(list(frames)):
-        if frame.filename == Caller.last.__code__.co_filename and frame.name == "_forward":
+def authors_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The author's line below our call, as `file:line (code)`. The innermost frame comes first."""
+    for frame, number in frames:
+        if isinstance(frame.f_locals.get("self"), Caller):
             break
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in NOT_THE_AUTHORS):
-            return f"{frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+        if is_authors(frame):
+            code = linecache.getline(frame.f_code.co_filename, number).strip()
+            return f"{frame.f_code.co_filename}:{number}" + (f" (`{code}`)" if code else "")
     return None
 
 
@@ -33,7 +35,7 @@ def described(error: BaseException) -> str:
     """An error of the author's forward as one line, with the place that raised it."""
     if isinstance(error, NoLogits):
         return str(error)
-    line = authors_line(traceback.extract_tb(error.__traceback__))
+    line = authors_line(reversed(list(traceback.walk_tb(error.__traceback__))))
     message = str(error).strip().partition("\n")[0]
     return f"it raised {type(error).__name__}{f': {message}' * bool(message)}{f', at {line}' * bool(line)}"
 
@@ -99,7 +101,7 @@ class _Comparison(TorchFunctionMode):
         earlier_func, earlier = next(self._earlier, (None, part))
         is_comparable = earlier_func == func and earlier.shape == part.shape
         if part.isnan().any() or (is_comparable and not torch.allclose(earlier, part, LEAK, LEAK / 100)):
-            line = authors_line(traceback.extract_stack())
+            line = authors_line(traceback.walk_stack(inspect.currentframe()))
             self.place = name.strip("_") + (f" at {line}" if line else "")
         return result
 

@@ -1,5 +1,6 @@
 """From a `LanguageModule` to what is served: its recorded graph, or else the module itself."""
 
+import inspect
 import logging
 
 from gptserve_model.config import GenerationDefaults
@@ -19,6 +20,12 @@ def model_of(
     # It is imported late, so that a start from a checkpoint does not wait for the recorder.
     from gptserve_model.importing.recording.record import record
 
+    if lm.last_logits:
+        code = inspect.unwrap(type(lm.module).forward).__code__
+        reason = (
+            f"`forward` at {code.co_filename}:{code.co_firstlineno} gives only the last position's logits"
+        )
+        return ModuleModel(name, lm, tokenizer, defaults, reason)
     try:
         recording = record(lm)
     except RecordingError as error:
