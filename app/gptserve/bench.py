@@ -1,6 +1,5 @@
 """Times an engine under the standard load, and sets that against what its machine can do."""
 
-import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -25,9 +24,9 @@ class Row:
     tokens_per_second: float
     first_token_ms: float
     per_token_ms: float  # This is the pace within one stream.
-    # Plain decoding would need this share of each limit for this speed.
-    memory_share: float
-    arithmetic_share: float
+    # Plain decoding would need this share of each limit for this speed. A module's needs are not known.
+    memory_share: float | None = None
+    arithmetic_share: float | None = None
 
 
 class Bench:
@@ -66,10 +65,11 @@ class Bench:
                 if ended - began < seconds:
                     self._send(events, times)
         rate = len(waits) * self.new_tokens / (time.perf_counter() - began)
-        read, operations = self._needs_of_a_token(min(clients, self._engine.runner.capacity.sequences))
+        needs = self._needs_of_a_token(min(clients, self._engine.runner.capacity.sequences))
         shares = (
-            rate * read / self._ceilings.bytes_per_second,
-            rate * operations / self._ceilings.operations_per_second,
+            [rate * need / ceiling for need, ceiling in zip(needs, self._ceilings, strict=True)]
+            if needs
+            else []
         )
         return Row(clients, rate, 1000 * statistics.median(waits), 1000 * statistics.median(paces), *shares)
 
@@ -97,11 +97,11 @@ class Bench:
         )
         return self._engine.prepare(prompt, options)
 
-    def _needs_of_a_token(self, batch: int) -> tuple[float, float]:
+    def _needs_of_a_token(self, batch: int) -> tuple[float, float] | None:
         """Bytes read and operations done for each new token, with its share of the prompt's."""
         cost, runner = self._engine.model.cost, self._engine.runner
         if cost is None or runner.graph is None:
-            return math.nan, math.nan  # What a module reads and computes is not known.
+            return None
         value, rows = VALUE_BYTES[runner.dtype], 1 + self.prompt_tokens / self.new_tokens
         keys = self.prompt_tokens + self.new_tokens / 2
         kv_values = cache_shape(runner.graph).kv_values * keys

@@ -47,9 +47,13 @@ def run(
             f"\n{HEADER}"
         )
         for row in rows:
+            memory, arithmetic = (
+                "unknown" if share is None else f"{share:.0%}"
+                for share in (row.memory_share, row.arithmetic_share)
+            )
             print(
                 f"{row.clients:7} {row.tokens_per_second:9,.0f} {row.first_token_ms:9.1f} ms "
-                f"{row.per_token_ms:7.2f} ms {row.memory_share:10.0%} {row.arithmetic_share:14.0%}",
+                f"{row.per_token_ms:7.2f} ms {memory:>10} {arithmetic:>14}",
                 flush=True,
             )
         print(f"\n{FOOTER}")

@@ -107,9 +107,11 @@ def test_it_says_once_why_it_is_slow(caplog):
     assert caplog.text.count("lstm at x.py:1") == 1
 
 
-def test_the_benchmark_runs():
+def test_the_benchmark_runs_and_claims_no_share_of_the_machines_limits():
     with open_engine(model()) as engine:
-        assert Bench(engine, Ceilings(1e9, 1e9)).run(clients=2, seconds=0).tokens_per_second > 0
+        row = Bench(engine, Ceilings(1e9, 1e9)).measure(clients=2, seconds=0)
+    assert row.tokens_per_second > 0
+    assert row.memory_share is row.arithmetic_share is None
 
 
 def test_another_dtype_is_refused():
