@@ -15,6 +15,11 @@ Weights = dict[str, Tensor]
 Readable = Mapping[str, Tensor | Callable[[], Tensor]]  # a function unpacks a tensor when it is wanted
 
 
+def read(weights: Readable, name: str) -> Tensor:
+    held = weights[name]
+    return held if isinstance(held, Tensor) else held()
+
+
 class Converted(Mapping[str, Tensor]):
     """Weights in another precision, one at a time as they are read, so that a model is not held twice."""
 
@@ -22,8 +27,7 @@ class Converted(Mapping[str, Tensor]):
         self._weights, self._dtype, self._device = weights, dtype, device
 
     def __getitem__(self, name: str) -> Tensor:
-        held = self._weights[name]
-        return (held if isinstance(held, Tensor) else held()).to(self._device, self._dtype)
+        return read(self._weights, name).to(self._device, self._dtype)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._weights)

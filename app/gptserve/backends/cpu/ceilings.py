@@ -2,24 +2,28 @@
 
 import timeit
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from gptserve.backends.cpu.emitting.emitter import emit
 from gptserve.backends.cpu.kernels.records import Kind
 from gptserve.backends.cpu.language.target import PANEL, TILE_ROWS
-from gptserve.backends.cpu.runtime.memory import Arena, address
-from gptserve.backends.cpu.runtime.recorder import record
+from gptserve.backends.cpu.runtime.memory import Arena
 from gptserve.backends.cpu.runtime.workspace import Workspace
 from gptserve.backends.cpu.weights.calibration import quantize
-from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import Capacity, Ceilings, Chunk
+from gptserve.backends.cpu.weights.packing import Linear, pack
+from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampleSpec
+from gptserve.backends.lowering.lower import lower
 from gptserve.backends.settings import DtypeName
-from gptserve_model.config import ModelConfig
-from gptserve_model.weights import weight_shapes
+from gptserve_model.config import GenerationDefaults
+from gptserve_model.graph import operations as ops
+from gptserve_model.graph.builder import GraphBuilder
+from gptserve_model.model import Model
 
 WIDTH, ROWS = 512, 4 * TILE_ROWS
+OUTPUTS_PER_THREAD = 384  # Each thread's share of the weights then fits its own cache.
 STREAMED_BYTES = 768 << 20  # This is more than a cache holds.
 
 
@@ -28,30 +32,34 @@ def measure(dtype: DtypeName, threads: int) -> Ceilings:
 
     Torch would understate both, and has no int8.
     """
-    # With a head for each thread, each thread's share of the weights fits its own cache.
-    heads = {"heads": threads, "kv_heads": threads, "head_size": 128}
-    config = ModelConfig.model_validate(
-        dict(heads, vocab_size=2, context=ROWS, width=WIDTH, layers=1, mlp_width=2)
-    )
-    weights = pack(
-        config, {name: torch.ones(shape) for name, shape in weight_shapes(config).items()}, dtype != "float32"
-    )
-    weights = quantize(config, weights, threads) if dtype == "int8" else weights
-    capacity, layer = Capacity(PANEL, ROWS, 1, ROWS), weights.linears["layers.0.qkv"]
-    program = record(config, weights, capacity)
-    ops = np.repeat(
-        program.ops[program.ops["kind"] == Kind.LINEAR][:1], STREAMED_BYTES // layer.panels.nbytes
-    )
-    copies = Arena().zeros(len(ops) * layer.panels.size, np.int32).reshape(len(ops), -1)
-    copies[:] = layer.panels.ravel()
-    streaming = ops.copy()
-    streaming["weight"] = [address(copy) for copy in copies]
+    outputs, paired = OUTPUTS_PER_THREAD * threads, dtype != "float32"
+    lowered = lower(_one_matmul(outputs), interleaved=False)
+    program, weights = lowered.program, pack(lowered, paired)
+    weights = quantize(program, weights, threads) if dtype == "int8" else weights
+    (matmul,), ((layer,),) = program.matmuls, weights.linears.values()
+    count = STREAMED_BYTES // layer.panels.nbytes
+    copies = Arena().zeros(count * layer.panels.size, np.int32).reshape(count, *layer.panels.shape)
+    copies[:] = layer.panels
 
-    with closing(Workspace(config, weights, capacity, threads)) as space:
+    with closing(Workspace(program, paired, Capacity(PANEL, ROWS, ROWS, ROWS), threads)) as space:
 
-        def best_seconds(table: NDArray[np.void], rows: int) -> float:
-            space.tables.fill([Chunk([0] * rows, 0, range(ROWS), [])])
-            return min(timeit.repeat(lambda: space.execute(table, threads), number=1, repeat=10))
+        def best_seconds(layers: list[Linear], rows: int) -> float:
+            matmuls = tuple(replace(matmul, matrices=(str(index),)) for index in range(count))
+            linears = {one: (own,) for one, own in zip(matmuls, layers, strict=True)}
+            table = emit(replace(program, instructions=matmuls), replace(weights, linears=linears), space)
+            entries = table.entries[table.entries["kind"] == Kind.MATMUL]
+            space.tables.fill([Chunk([0] * rows, 0, range(ROWS), [SampleSpec()] * rows)])
+            return min(timeit.repeat(lambda: space.execute(entries, threads), number=1, repeat=10))
 
-        operations = 2 * len(ops) * ROWS * layer.shape[0] * layer.shape[1]
-        return Ceilings(copies.nbytes / best_seconds(streaming, 1), operations / best_seconds(ops, ROWS))
+        streaming = best_seconds([layer._replace(panels=copy) for copy in copies], 1)
+        operations = 2 * count * ROWS * outputs * WIDTH
+        return Ceilings(copies.nbytes / streaming, operations / best_seconds([layer] * count, ROWS))
+
+
+def _one_matmul(outputs: int) -> Model:
+    builder, shapes = GraphBuilder(ROWS), {"table": (2, WIDTH), "matrix": (outputs, WIDTH)}
+    table, matrix = (builder.declare(name, shape) for name, shape in shapes.items())
+    hidden = builder.add(ops.Lookup((builder.add(ops.Tokens(())),), table))
+    graph = builder.finish(builder.add(ops.Linear((hidden,), matrix)), hidden)
+    weights = {name: torch.ones(shape) for name, shape in shapes.items()}
+    return Model("ceilings", graph, weights, None, GenerationDefaults())

@@ -1,20 +1,22 @@
-"""The CPU runner: packs the weights and records the forward pass once, so that a step is one call."""
+"""The CPU runner: packs the weights and writes its table once, so that a step is one call."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from gptserve.backends.cpu import ceilings
+from gptserve.backends.cpu.emitting.emitter import emit
 from gptserve.backends.cpu.language.target import PANEL
-from gptserve.backends.cpu.runtime.recorder import record
-from gptserve.backends.cpu.runtime.workspace import BlockShape, Workspace
+from gptserve.backends.cpu.runtime.kv_pool import BlockLayout
+from gptserve.backends.cpu.runtime.workspace import Workspace, token_work
 from gptserve.backends.cpu.weights.calibration import quantize
 from gptserve.backends.cpu.weights.packing import pack
-from gptserve.backends.interface import BlockBytes, Capacity, Ceilings, Chunk, SampledToken, Step
+from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, Step
+from gptserve.backends.lowering.lower import lower
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_WEIGHTS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.graph.graph import Graph
@@ -31,7 +33,7 @@ MAX_RUN_ROWS = 512
 PREFAULT_TOKENS = 192  # This has room for a request of the standard load, which is 188 tokens.
 PAGE_WORDS = 1024
 # A smaller model stays in cache, where reading fewer bytes gains little. The threshold is an estimate.
-MIN_DRAFT_PARAMETERS = 8 * 10**6
+MIN_DRAFT_MULTIPLY_ADDS = 8 * 10**6
 
 
 class CpuRunner:
@@ -41,39 +43,41 @@ class CpuRunner:
     batch_invariant = True
 
     def __init__(self, model: Model, settings: RunnerSettings, dtype: DtypeName, threads: int) -> None:
-        self.dtype = dtype
-        self._config, self._threads, self._parameters = model.config, threads, model.parameters
-        self.draft_pays = dtype != "int8" and model.parameters >= MIN_DRAFT_PARAMETERS
-        config, paired = model.config, dtype != "float32"  # int8 keeps its embedding and KV in bfloat16.
-        block_bytes = 4 * BlockShape.of(config, paired).block_stride
-        step_tokens = min(MAX_STEP_TOKENS, STEP_MULTIPLY_ADDS * threads // self._parameters)
-        capacity = Capacity.plan(
-            config.context, settings, PANEL, BlockBytes(block_bytes), step_tokens, lazy_pool=True
-        )
-        check_pool_fits(capacity.blocks * block_bytes)
-        self.capacity = replace(
-            capacity, run_rows=min(MAX_RUN_ROWS, RUN_MULTIPLY_ADDS * threads // self._parameters)
-        )
-
+        self.dtype, self._threads = dtype, threads
         # Torch only packs. It gets no more threads than it has, since in a forked child those would hang.
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         with if_memory_runs_out(FOR_WEIGHTS):
-            stored = model.serving_weights()
-            weights = pack(config, stored, paired)
+            lowered = lower(model, interleaved=False)
+        self._program = program = lowered.program
+        work, paired = token_work(program), dtype != "float32"  # int8 keeps its tables and KV in bfloat16.
+        self.draft_pays = dtype != "int8" and work >= MIN_DRAFT_MULTIPLY_ADDS
+        block_bytes = BlockLayout.of(program.cache, paired).bytes
+        step_tokens = min(MAX_STEP_TOKENS, STEP_MULTIPLY_ADDS * threads // work)
+        capacity = Capacity.plan(
+            program.graph.context, settings, PANEL, block_bytes, step_tokens, lazy_pool=True
+        )
+        check_pool_fits(capacity.pool_bytes(block_bytes))
+        self.capacity = replace(capacity, run_rows=min(MAX_RUN_ROWS, RUN_MULTIPLY_ADDS * threads // work))
+
+        with if_memory_runs_out(FOR_WEIGHTS):
+            weights = pack(lowered, paired)
             if dtype == "int8":
-                weights = quantize(config, weights, threads, stored)
-        self.graph: Graph | None = model.graph
+                weights = quantize(program, weights, threads, lowered.tensors)
+        self.graph: Graph | None = program.graph
         self.read_back = weights.read_back
-        with if_memory_runs_out(FOR_BUFFERS):
-            self._program = record(config, weights, self.capacity)
-            self._space = Workspace(config, weights, self.capacity, threads)
-        self.pool = self._space.pool
-        blocks = self.pool.view(np.int32).reshape(capacity.blocks, -1)
+        with if_memory_runs_out(FOR_BUFFERS), ExitStack() as on_failure:
+            self._space = on_failure.enter_context(
+                closing(Workspace(program, paired, self.capacity, threads))
+            )
+            self._table = emit(program, weights, self._space)
+            on_failure.pop_all()
+        self.pool = self._space.pool.memory
+        blocks = self._space.pool.main.view(np.int32)
         self._pages = blocks[: capacity.cache_blocks, ::PAGE_WORDS]  # This has one word of each page.
         self._prefaulted_blocks = 0
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
-        results = self._space.step(self._program, chunks)
+        results = self._space.step(self._table.entries, chunks)
         if len(chunks[0].tokens) <= len(chunks[0].specs):  # A prefill's first token must not wait for this.
             self._prefault(chunks[-1].blocks[-1])
         return results
@@ -82,12 +86,12 @@ class CpuRunner:
         """One client is bound by memory bandwidth, and an int8 copy nearly always gives the same token."""
         if self.dtype == "int8":
             return None
-        weights = quantize(self._config, self._program.weights, self._threads)
-        return partial(self._space.step, record(self._config, weights, self.capacity))
+        weights = quantize(self._program, self._table.weights, self._threads)
+        table = emit(self._program, weights, self._space)
+        return lambda chunks: self._space.step(table.entries, chunks)
 
     def logits(self) -> NDArray[np.float32]:
-        logits = self._program.logits
-        return logits.rows[: self._space.tables.spec_count, : logits.size].copy()
+        return self._table.logits.values(self._space.tables.spec_count)
 
     def measure_ceilings(self) -> Ceilings:
         return ceilings.measure(self.dtype, self._threads)

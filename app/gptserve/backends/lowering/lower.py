@@ -6,7 +6,7 @@ from gptserve.backends.lowering.buffers import share_buffers
 from gptserve.backends.lowering.constants import fold_constants
 from gptserve.backends.lowering.folding import fold
 from gptserve.backends.lowering.ordering import order_instructions
-from gptserve.backends.lowering.program import Lowered, Matmul, Program
+from gptserve.backends.lowering.program import Lowered, Program
 from gptserve.backends.lowering.rewriting import builder_for, rewrite
 from gptserve.backends.lowering.rotary_pairs import arrange_rotary_pairs
 from gptserve.backends.lowering.tensors import TensorStore
@@ -50,8 +50,7 @@ def _with_whole_tensors(graph: Graph, store: TensorStore) -> Graph:
 
 def _roundable(program: Program) -> frozenset[str]:
     """The matrices and the learned tables of tokens. Any other table may hold integers or angles."""
-    graph = program.graph
-    matmuls = [matmul for matmul in program.instructions if isinstance(matmul, Matmul)]
+    graph, matmuls = program.graph, program.matmuls
     names = {name for matmul in matmuls for name in matmul.matrices}
     for node in graph.nodes:
         if isinstance(node, Lookup):

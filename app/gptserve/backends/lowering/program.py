@@ -156,6 +156,10 @@ class Program:
     cache: CacheShape
     graph: Graph  # It computes the same logits from the same tensors, and lists their shapes.
 
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [instruction for instruction in self.instructions if isinstance(instruction, Matmul)]
+
 
 @dataclass(frozen=True)
 class Lowered:

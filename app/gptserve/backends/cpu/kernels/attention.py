@@ -6,7 +6,12 @@ row of depth for each token.
 
 import math
 
-from gptserve.backends.cpu.kernels.rowwise import copy, normalize
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve.backends.cpu.kernels.functions import tanh
+from gptserve.backends.cpu.kernels.records import heads_at
+from gptserve.backends.cpu.kernels.rowwise import fill, normalize, rotate
 from gptserve.backends.cpu.kernels.tile import multiply
 from gptserve.backends.cpu.language.primitives import (
     Float32,
@@ -16,13 +21,13 @@ from gptserve.backends.cpu.language.primitives import (
     floats,
     ints,
     kernel,
+    out_of_line,
     words,
 )
 from gptserve.backends.cpu.language.target import LANES, PANEL, TILE_ROWS
 from gptserve.backends.cpu.language.vectors import (
     exp,
     first_lanes,
-    fma,
     lane_max,
     lane_sum,
     load,
@@ -39,23 +44,29 @@ def scratch_words(head_room: int, score_stride: int) -> int:
     return head_room + TILE_ROWS * (2 * head_room + score_stride) + PANEL
 
 
+def reversed_bias(bias: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each head's bias in the order of the keys, after a vector of what serves all greater distances."""
+    return np.pad(bias[:, ::-1], ((0, 0), (LANES, 0)), mode="edge")
+
+
 @kernel
 def store_kv(state: Record, op: Record, span: Record, head: int, scratch: Pointer) -> None:
     """Write the span's keys and values for one KV head into its block."""
+    out_of_line()
     keys = _cached_panels(state, op, span, head, span.position // PANEL)
-    values = keys + state.key_depth * PANEL
-    size, packed = state.head_size, scratch + state.head_room
+    values = keys + op.key_depth * PANEL
+    heads, size, packed = heads_at(op.keys, 0), op.value_size, scratch + state.head_room
     for row in range(span.rows):
         position = span.position + row
-        slot, qkv = position % PANEL, floats(op.source) + (span.row + row) * op.source_stride
+        slot = position % PANEL
         _norm_and_rotate(
-            state, qkv + (state.heads + head) * size, op.bias, position, scratch, packed, state.paired
+            state, heads, span.row + row, head, op.key_size, position, scratch, packed, state.paired
         )
-        for word in range(state.key_depth):
+        for word in range(op.key_depth):
             words(keys)[word * PANEL + slot] = words(packed)[word]
 
-        value = qkv + (state.heads + state.kv_heads + head) * size
-        for at in range(0, state.value_panels * PANEL, LANES):
+        value = floats(op.values) + ((span.row + row) * op.values_stride + head * size)
+        for at in range(0, op.value_panels * PANEL, LANES):
             lanes = first_lanes(load(value + at), size - at, 0.0)
             column = values + (at // PANEL * state.value_depth * PANEL + at % PANEL)
             if state.paired:
@@ -65,53 +76,59 @@ def store_kv(state: Record, op: Record, span: Record, head: int, scratch: Pointe
 
 
 @kernel
-def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer) -> None:
+def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scratch: Pointer) -> None:
     """Attention for the span's rows and for all the query heads that share one KV head."""
-    size, room, stride = state.head_size, state.head_room, state.score_stride
+    out_of_line()
+    heads, size, room, stride = heads_at(op.queries, 0), op.value_size, state.head_room, state.score_stride
     queries = scratch + room
     results = queries + TILE_ROWS * room
     totals = results + TILE_ROWS * room
     scores = totals + PANEL
-    zeros, group = floats(state.zeros), state.heads // state.kv_heads
-    value_offset, value_words = state.key_depth * PANEL, state.value_depth * PANEL
+    zeros, group = floats(state.zeros), op.heads // op.kv_heads
+    value_offset, value_words = op.key_depth * PANEL, state.value_depth * PANEL
 
     # Query q is head q % group of row q // group.
-    for first in range((span.rows - span.wanted) * group if op.picked else 0, span.rows * group, TILE_ROWS):
+    for first in range((span.rows - span.wanted) * group if picked else 0, span.rows * group, TILE_ROWS):
         count = min(TILE_ROWS, span.rows * group - first)
-        known = span.position + (first + count - 1) // group + 1
+        # From here on, keys are counted from the first block that any of these queries sees. Skipping
+        # whole blocks leaves each key in its lane, and so leaves the order of every sum as it is.
+        skipped = max(0, span.position + first // group + 1 - op.window) // PANEL
+        start = span.position - skipped * PANEL
+        known = start + (first + count - 1) // group + 1
         blocks = ceil_div(known, PANEL)
         for q in range(count):
             row, query_head = (first + q) // group, head * group + (first + q) % group
-            query = floats(op.source) + ((span.row + row) * op.source_stride + query_head * size)
             _norm_and_rotate(
-                state, query, op.weight, span.position + row, scratch, queries + q * room, state.narrow
-            )
+                state, heads, span.row + row, query_head, op.key_size, span.position + row,
+                scratch, queries + q * room, state.narrow,
+            )  # fmt: skip
 
         for block in range(blocks):
-            keys = _cached_panels(state, op, span, head, block)
-            following = _cached_panels(state, op, span, head, (block + 1) % blocks)
+            keys = _cached_panels(state, op, span, head, skipped + block)
+            following = _cached_panels(state, op, span, head, skipped + (block + 1) % blocks)
             ahead = following + (value_offset if block + 1 == blocks else 0)
             out = scores + block * PANEL
             multiply(
-                count, state.key_depth, state.kv_format, queries, room, keys,
+                count, op.key_depth, state.kv_format, queries, room, keys,
                 zeros, 0, out, stride, ahead, PANEL,
             )  # fmt: skip
 
         for q in range(count):
-            totals[q] = _softmax(state, scores + q * stride, span.position + (first + q) // group + 1, known)
+            row, query_head = (first + q) // group, head * group + (first + q) % group
+            totals[q] = _softmax(state, op, query_head, scores + q * stride, start + row + 1, known)
 
         for block in range(blocks):
             tokens = min(PANEL, known - block * PANEL)  # The later slots hold stale values.
             depth = ceil_div(tokens, 2) if state.paired else tokens
             weights = scores + block * (PANEL // 2 if state.narrow else PANEL)
-            values = _cached_panels(state, op, span, head, block) + value_offset
-            following = _cached_panels(state, op, span, head, min(block + 1, blocks - 1)) + value_offset
-            for index in range(state.value_panels):
+            values = _cached_panels(state, op, span, head, skipped + block) + value_offset
+            following = _cached_panels(state, op, span, head, skipped + min(block + 1, blocks - 1))
+            for index in range(op.value_panels):
                 out, offset = results + index * PANEL, index * value_words
-                start, start_stride = (out, room) if block else (zeros, 0)
+                sums, sums_stride = (out, room) if block else (zeros, 0)
                 multiply(
                     count, depth, state.kv_format, weights, stride, values + offset,
-                    start, start_stride, out, room, following + offset, PANEL,
+                    sums, sums_stride, out, room, following + (value_offset + offset), PANEL,
                 )  # fmt: skip
 
         for q in range(count):
@@ -126,43 +143,60 @@ def attend(state: Record, op: Record, span: Record, head: int, scratch: Pointer)
 @kernel
 def _cached_panels(state: Record, op: Record, span: Record, head: int, index: int) -> Pointer:
     """One KV head's panels in the `index`th block of the span's sequence."""
-    block = ints(state.lists)[span.blocks + index]
-    return floats(state.pool) + (
-        block * state.block_stride + (op.layer * state.kv_heads + head) * state.head_stride
-    )
+    block = ints(state.lists)[span.blocks + (-1 - index if op.sliding else index)]
+    return floats(op.pool) + (block * op.block_stride + head * op.head_stride)
 
 
 @kernel
 def _norm_and_rotate(
-    state: Record, head: Pointer, norm: int, position: int, spare: Pointer, target: Pointer, narrow: bool
-) -> None:
+    state: Record, heads: Record, row: int, head: int, size: int, position: int,
+    spare: Pointer, target: Pointer, narrow: bool,
+) -> None:  # fmt: skip
     """Normalise and rotate a query or key head as the model asks, and write it with zeros after it."""
-    size, half = state.head_size, state.head_size // 2
-    if norm:
-        normalize(head, spare, size, floats(norm), floats(state.zeros), state.norm_eps, False, False)
-        head = spare
-    if state.rotary:
-        angles = floats(state.rotary) + position * size
-        for at in range(0, half, LANES):
-            cos, sin = load(angles + at), load(angles + (half + at))
-            first, second = load(head + at), load(head + (half + at))
-            store_at(target, at, first * cos - second * sin, half, narrow)
-            store_at(target, half + at, fma(second, cos, first * sin), size, narrow)
-    else:
-        copy(head, target, size, narrow)
-        if size % 2:
-            store_at(target, size, 0.0, size + 1, narrow)
+    source = floats(heads.source) + (row * heads.source_stride + head * size)
+    gain, zeros, norm_last = floats(heads.gain), floats(state.zeros), not heads.norm_first
+    if heads.gain and heads.norm_first:
+        normalize(source, spare, size, gain, zeros, heads.eps, False, False)
+        source = spare
+    angles = floats(heads.rotary) + position * heads.turned
+    rotate(source, spare if norm_last else target, size, angles, heads.turned, narrow and not norm_last)
+    if norm_last:
+        normalize(spare, target, size, gain, zeros, heads.eps, False, narrow)
+    if size % 2:
+        store_at(target, size, 0.0, size + 1, narrow)
 
 
 @kernel
-def _softmax(state: Record, scores: Pointer, visible: int, known: int) -> Float32:
-    """Replace scores by unnormalised weights, which are zero from `visible` on. Returns their sum."""
-    peaks, sums = splat(-math.inf), splat(0.0)
+def _softmax(state: Record, op: Record, head: int, scores: Pointer, visible: int, known: int) -> Float32:
+    """Replace products by unnormalised weights, which are zero from `visible` on. Returns their sum."""
+    scale, sink = op.scale, floats(op.sinks)[head] if op.sinks else np.float32(-math.inf)
+    if op.soft_cap or op.distance_bias or op.sinks:
+        _finish_scores(op, head, scores, visible)
+        scale = np.float32(1)
+    fill(scores, visible - op.window, np.float32(-math.inf))
+
+    peaks, sums = splat(sink), splat(0.0)
     for at in range(0, visible, LANES):
         peaks = maximum(first_lanes(load(scores + at), visible - at, -math.inf), peaks)
     peak = lane_max(peaks)
     for at in range(0, known, LANES):
-        weights = first_lanes(exp((load(scores + at) - peak) * state.score_scale), visible - at, 0.0)
+        weights = first_lanes(exp((load(scores + at) - peak) * scale), visible - at, 0.0)
         sums = sums + weights
         store_at(scores, at, weights, at + LANES, state.narrow)
+    if op.sinks:
+        sums = sums + first_lanes(exp(sink - peak), 1, 0.0)
     return lane_sum(sums)
+
+
+@kernel
+def _finish_scores(op: Record, head: int, scores: Pointer, visible: int) -> None:
+    """Apply the scale, the soft cap and the bias."""
+    out_of_line()
+    bias = floats(op.distance_bias) + head * (LANES + op.distances)
+    for at in range(0, visible, LANES):
+        lanes = load(scores + at) * op.scale
+        if op.soft_cap:
+            lanes = tanh(lanes / op.soft_cap) * op.soft_cap
+        if op.distance_bias:
+            lanes = lanes + load(bias + max(0, LANES + op.distances - visible + at))
+        store(scores + at, lanes)

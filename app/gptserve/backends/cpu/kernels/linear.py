@@ -1,15 +1,35 @@
-"""Linear layers, with bias, activation and residual applied while a tile is still in L1."""
+"""Matmuls, with bias, activation and residual applied while a tile is still in L1.
 
-from gptserve.backends.cpu.kernels.records import Activation, Kind
+With experts, a row of the matmul is a *choice*, which is numbered row * choice_count + its place in the row.
+"""
+
+from gptserve.backends.cpu.kernels.functions import activate
+from gptserve.backends.cpu.kernels.indexing import as_index
+from gptserve.backends.cpu.kernels.records import band_at, matrix_at
+from gptserve.backends.cpu.kernels.rowwise import copy
 from gptserve.backends.cpu.kernels.tile import LINE, multiply, tile_rows
-from gptserve.backends.cpu.language.primitives import Pointer, Record, ceil_div, claim_line, floats, kernel
-from gptserve.backends.cpu.language.target import LANES, PANEL
-from gptserve.backends.cpu.language.vectors import Vector, exp, fma, load, maximum, store, store_at
+from gptserve.backends.cpu.language.primitives import (
+    Pointer,
+    Record,
+    ceil_div,
+    claim_line,
+    floats,
+    ints,
+    kernel,
+    out_of_line,
+)
+from gptserve.backends.cpu.language.target import LANES, PANEL, TILE_ROWS
+from gptserve.backends.cpu.language.vectors import load, store_at
 
 # These three are estimates from the sizes of caches. Each changes the speed, and none changes a result.
 BAND_ROWS = 192  # A task has at most this many rows, whose inputs stay in cache while the panels stream past.
 PREFETCH_WORDS = 1024  # A lone tile prefetches 4 KiB ahead of itself.
 SMALL_LAYER_WORDS = 1 << 17  # Each core's own cache can hold a layer of 512 KiB.
+
+
+def scratch_words(source_words: int) -> int:
+    """Room for a tile's sums, and for its inputs if they have to be gathered."""
+    return TILE_ROWS * (PANEL + source_words + LINE)
 
 
 @kernel
@@ -20,16 +40,44 @@ def band_count(state: Record, op: Record, rows: int) -> int:
 
 
 @kernel
+def group_by_expert(op: Record, rows: int) -> int:
+    """Sort the choices by their expert, cut them into bands of one expert each, and count those."""
+    out_of_line()
+    starts, order, choices = ints(op.expert_starts), ints(op.order), rows * op.choice_count
+    for expert in range(op.experts):
+        starts[expert] = 0
+    for choice in range(choices):
+        starts[_expert_of(op, choice)] += 1
+    bands = first = 0
+    for expert in range(op.experts):
+        count, starts[expert] = starts[expert], first
+        for at in range(0, count, BAND_ROWS):
+            band = band_at(op.bands, bands)
+            band.expert, band.first, band.rows = expert, first + at, min(BAND_ROWS, count - at)
+            bands += 1
+        first += count
+    for choice in range(choices):
+        expert = _expert_of(op, choice)
+        order[starts[expert]] = choice
+        starts[expert] += 1
+    return bands
+
+
+@kernel
 def linear_task(state: Record, op: Record, rows: int, task: int, scratch: Pointer) -> None:
     """One panel times one band of rows. A gated panel has LANES gates, then what they multiply."""
-    bands, panels = band_count(state, op, rows), op.panels
-    band, index = task // panels, task % panels
-    first = rows * band // bands
-    band_rows = rows * (band + 1) // bands - first
-    panel = floats(op.weight) + index * op.depth * PANEL
-    bias = floats(op.bias) + index * PANEL
-    gated = op.kind == Kind.LINEAR_ACTIVATE and state.gated
-    width = (LANES if gated else PANEL) // (2 if op.narrow else 1)  # It writes this many words of a row.
+    out_of_line()
+    band, index = task // op.panels, task % op.panels
+    if op.experts:
+        chosen = band_at(op.bands, band)
+        expert, first, band_rows = chosen.expert, chosen.first, chosen.rows
+    else:
+        bands = band_count(state, op, rows)
+        expert, first = 0, rows * band // bands
+        band_rows = rows * (band + 1) // bands - first
+    matrix = matrix_at(op.matrices, expert)
+    panel, bias = floats(matrix.weight) + index * op.depth * PANEL, floats(matrix.bias) + index * PANEL
+    width = (LANES if op.gated else PANEL) // (2 if op.narrow else 1)  # It writes this many words of a row.
 
     # A lone tile is bound by memory, and prefetches just ahead of itself. Several tiles
     # share the fetching of the next panel, so that memory and arithmetic stay busy together.
@@ -39,53 +87,55 @@ def linear_task(state: Record, op: Record, rows: int, task: int, scratch: Pointe
         row = first + band_rows * tile // tiles
         count = first + band_rows * (tile + 1) // tiles - row
         ahead = panel + (PREFETCH_WORDS if tiles == 1 else op.depth * (PANEL + tile * ahead_step))
-        for line in range(0, width, LINE):
-            for written in range(row, row + count):
-                claim_line(floats(op.target) + (written * op.target_stride + index * width + line))
-        x = floats(op.source) + row * op.source_stride
-        multiply(
-            count,
-            op.depth,
-            op.format,
-            x,
-            op.source_stride,
-            panel,
-            bias,
-            0,
-            scratch,
-            PANEL,
-            ahead,
-            ahead_step,
-        )
-        for done in range(count):
-            sums, target = scratch + done * PANEL, floats(op.target) + (row + done) * op.target_stride
-            if gated:
-                value = _activate(load(sums), state.activation) * load(sums + LANES)
-                store_at(target, index * LANES, value, op.size, op.narrow)
-                continue
-            for lane in range(0, PANEL, LANES):
-                value, at = load(sums + lane), index * PANEL + lane
-                if op.kind == Kind.LINEAR_ACTIVATE:
-                    store_at(target, at, _activate(value, state.activation), op.size, op.narrow)
-                else:
-                    store(target + at, value + load(target + at) if op.kind == Kind.LINEAR_ADD else value)
+        if op.experts:
+            stride = op.source_words + LINE
+            x = _gather_inputs(op, ints(op.order) + row, count, scratch + TILE_ROWS * PANEL, stride)
+        else:
+            x, stride = floats(op.source) + row * op.source_stride, op.source_stride
+            for line in range(0, width, LINE):
+                for written in range(row, row + count):
+                    claim_line(floats(op.target) + (written * op.target_stride + index * width + line))
+        multiply(count, op.depth, op.format, x, stride, panel, bias, 0, scratch, PANEL, ahead, ahead_step)
+        _write_results(op, index, row, count, scratch)
 
 
 @kernel
-def _activate(x: Vector, activation: int) -> Vector:
-    positive = maximum(0.0, x)
-    if activation == Activation.RELU:
-        return positive
-    if activation == Activation.RELU2:
-        return positive * positive
-    if activation == Activation.GELU:
-        # This is the normal tail, from Abramowitz and Stegun 26.2.17 (error below 1e-7).
-        size = maximum(0.0 - x, x)
-        t = 1.0 / fma(size, 0.2316419, 1.0)
-        series = fma(
-            fma(fma(fma(1.330274429, t, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.31938153
-        )
-        return positive - size * series * t * exp(x * x * -0.5) * 0.3989422804014327
-    # SiLU and the tanh form of GELU are both x * sigmoid(u).
-    u = x if activation == Activation.SILU else x * fma(x * x, 0.07135481627260025, 1.5957691216057308)
-    return x / (1.0 + exp(0.0 - maximum(-87.0, u)))
+def _expert_of(op: Record, choice: int) -> int:
+    row, place = choice // op.choice_count, choice % op.choice_count
+    return as_index(floats(op.choices)[row * op.choices_stride + place], op.experts)
+
+
+@kernel
+def _gather_inputs(op: Record, choices: Pointer, count: int, spare: Pointer, stride: int) -> Pointer:
+    """The inputs of these choices as rows that are `stride` apart."""
+    for index in range(count):
+        row, place = choices[index] // op.choice_count, choices[index] % op.choice_count
+        source = floats(op.source) + (row * op.source_stride + place * op.choice_stride)
+        if count == 1:
+            return source
+        copy(source, spare + index * stride, op.source_words, False)
+    return spare
+
+
+@kernel
+def _write_results(op: Record, panel: int, first: int, count: int, sums: Pointer) -> None:
+    size, activation, gated, narrow, residuals = op.size, op.activation, op.gated, op.narrow, op.residual
+    columns = LANES if gated else PANEL
+    for done in range(count):
+        row, begin = first + done, 0
+        if op.experts:
+            choice = ints(op.order)[row]
+            row, begin = choice // op.choice_count, choice % op.choice_count * size
+        target = floats(op.target) + row * op.target_stride
+        residual = floats(residuals) + row * op.residual_stride
+        for lane in range(0, PANEL, LANES):
+            value, at = load(sums + (done * PANEL + lane)), panel * columns + lane
+            if activation:
+                value = activate(value, activation)
+            elif residuals:
+                value = value + load(residual + at)
+            if gated:
+                value = value * load(sums + (done * PANEL + LANES))
+            store_at(target, begin + at, value, begin + size, narrow)
+            if gated:
+                break

@@ -7,14 +7,22 @@ Each side is then rounded in groups of GROUP inputs, each group with its own sca
     a row of inputs   for each group: GROUP_WORDS words, the scale, and where its sums start
     a weight panel    for each group: GROUP_WORDS rows of words, and a row of scales
 
-An operation's `smoothing` is the address of the centres and then of a factor for each input,
+A layer's `smoothing` is the address of the centres and then of a factor for each input,
 both padded with zeros to whole groups.
 """
 
 import numpy as np
 
 from gptserve.backends.cpu.kernels.records import Format
-from gptserve.backends.cpu.language.primitives import Pointer, Record, ceil_div, floats, kernel, words
+from gptserve.backends.cpu.language.primitives import (
+    Pointer,
+    Record,
+    ceil_div,
+    floats,
+    kernel,
+    out_of_line,
+    words,
+)
 from gptserve.backends.cpu.language.target import LANES, PANEL, WEIGHT_OFFSET
 from gptserve.backends.cpu.language.vectors import (
     first_lanes,
@@ -41,6 +49,7 @@ MIN_PEAK = 1e-30  # This stands for the peak of a group of zeros, so that nothin
 @kernel
 def quantize_row(source: Pointer, target: Pointer, size: int, smoothing: Pointer, spare: Pointer) -> None:
     """`spare` has room for the padded row, and may be `source`."""
+    out_of_line()
     groups = ceil_div(size, GROUP)
     factors = smoothing + groups * GROUP
     for group in range(groups):
@@ -66,6 +75,7 @@ def quantize_row(source: Pointer, target: Pointer, size: int, smoothing: Pointer
 @kernel
 def quantize_panel(op: Record, index: int, spare: Pointer) -> None:
     """Round one panel of `op.size` inputs, and add what the centres give to its bias."""
+    out_of_line()
     groups = ceil_div(op.size, GROUP)
     centres = floats(op.smoothing)
     spreads, source = centres + groups * GROUP, floats(op.source) + index * op.depth * PANEL

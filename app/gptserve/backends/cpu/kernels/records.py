@@ -1,6 +1,6 @@
-"""The tables that Python fills and the kernels read. A pointer is held as its address."""
+"""The tables that Python fills and the kernels read. A pointer is held as its address, and 0 is none."""
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -10,19 +10,43 @@ from gptserve.backends.tables import COUNTS, KEY, RESULT, SPAN, SPEC
 
 
 class Kind(IntEnum):
-    """What an operation does. The numbers mean nothing."""
+    """What an entry of the table does. Its details are a record of the same name."""
 
-    EMBED = 0
-    PICK = 1  # This gathers the rows that are sampled from.
-    COPY = 2  # This converts to a matmul's input format.
-    NORM = 3
-    LINEAR = 4
-    LINEAR_ADD = 5
-    LINEAR_ACTIVATE = 6
-    STORE_KV = 7
-    ATTEND = 8
-    SAMPLE = 9
-    QUANTIZE = 10  # This rounds a linear layer's weights, once, at load.
+    ROW_PROGRAM = auto()
+    MATMUL = auto()
+    STORE_KV = auto()  # Its details are those of the attention that follows.
+    ATTENTION = auto()
+    SAMPLING = auto()
+    QUANTIZING = auto()  # This rounds a matrix, once, at load.
+
+
+class StepKind(IntEnum):
+    """What a step of a row program does."""
+
+    COPY = auto()  # Only this and a norm of one group can write bfloat16.
+    QUANTIZE = auto()
+    NORM = auto()
+    TOKEN = auto()
+    POSITION = auto()
+    LOOKUP = auto()
+    INTEGER_PROGRAM = auto()
+    SELECT = auto()
+    ELEMENTWISE = auto()
+    SUM = auto()
+    MAX = auto()
+    ROTARY = auto()
+    ROUTE = auto()
+    GATHER = auto()
+    STORE_LAG = auto()
+    LOAD_LAG = auto()
+
+
+class Row(IntEnum):
+    """Which row of its buffer an operand is."""
+
+    OWN = 0
+    TOKEN = 1  # A sample reads a buffer of tokens at its token's row.
+    THREAD = 2  # A local buffer has a row for each thread.
 
 
 class Format(IntEnum):
@@ -33,14 +57,49 @@ class Format(IntEnum):
     BYTES = 2  # four int8; see `quantizing`
 
 
-class Activation(IntEnum):
-    """The model's activations, as numbers that a kernel can branch on."""
+class Function(IntEnum):
+    """The graph's elementwise functions, as numbers that a kernel can branch on. None of them is 0."""
 
-    GELU = 0
-    GELU_TANH = 1
-    RELU = 2
-    RELU2 = 3
-    SILU = 4
+    GELU = auto()
+    GELU_TANH = auto()
+    RELU = auto()
+    RELU2 = auto()
+    SILU = auto()
+    ABS = auto()
+    COS = auto()
+    ERF = auto()
+    EXP = auto()
+    FLOOR = auto()
+    LOG = auto()
+    ROUND = auto()
+    RSQRT = auto()
+    SIGMOID = auto()
+    SIN = auto()
+    SQRT = auto()
+    TANH = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    EQUAL = auto()
+    LESS = auto()
+    WHERE = auto()
+
+
+class IntegerFunction(IntEnum):
+    """The functions of an integer program."""
+
+    CONSTANT = auto()  # It gives its `left` field.
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    FLOOR_DIVIDE = auto()
+    REMAINDER = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
 
 
 def _record(integers: str, floats: str = "", flags: str = "") -> np.dtype[np.void]:
@@ -48,37 +107,83 @@ def _record(integers: str, floats: str = "", flags: str = "") -> np.dtype[np.voi
     return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
 
 
-# This is one operation of the forward pass, from the rows at `source` to the rows at `target`.
-OP = _record(
-    "kind source source_stride target target_stride"
-    " size"  # A target row has this many elements.
-    " panels depth format"  # The weights have this many panels, this many words deep, in this format.
-    " weight bias"  # For attention, these are the weights of the query norm and of the key norm.
-    " smoothing"  # This is set where the target is int8: see `quantizing`.
-    " layer",
-    flags="picked"  # Only the rows that are sampled from are wanted.
-    " narrow",  # The target is bfloat16.
+# A `picked` entry works only on the rows that are sampled from. A `narrow` target holds bfloat16.
+ENTRY = _record("kind details", flags="picked")
+
+# A task takes `task_rows` rows, and one of the `parts` in which their features are split.
+ROW_PROGRAM = _record("steps step_count task_rows parts part_size")
+STEP = _record(
+    "kind operands"  # The operands are the target and then the inputs.
+    " size"  # The target has this many features.
+    " groups group"  # The first input has this many groups, of this many features each.
+    " count"  # This counts a table's rows or records, a group's choices, turned features or lagged tokens.
+    " function"
+    " table stride"  # A stride is that of a table's rows, or of the pool's blocks.
+    " panel"  # A table has this many rows side by side, so it is row-major with 1.
+    " gain gain_stride bias bias_stride",  # These strides are 0 if a norm's groups share the vector.
+    "eps",
+    "narrow centred interleaved paired",  # A centred norm is a LayerNorm. A paired table is bfloat16.
 )
+# A `broadcast` operand is one feature. A `split` one is read from where the task's part begins.
+OPERAND = _record("address stride row", flags="broadcast split")
+# This is `repeats` spans of a select, each of which starts `advance` features after the one before.
+SELECTION = _record("operand start count stride repeats advance")
+INTEGER_STEP = _record("function left right")
+
+MATMUL = _record(
+    "source source_stride target target_stride residual residual_stride"
+    " size"  # Each matrix gives this many results.
+    " matrices panels depth format"  # Each has this many panels, this many words deep, in this format.
+    " activation"
+    " experts choices choices_stride choice_count"  # All these and the following are 0 without experts.
+    " source_words choice_stride"  # A choice's input has this many words, and the next is this far on.
+    " expert_starts order bands",  # This is where `group_by_expert` writes.
+    flags="gated narrow",
+)
+MATRIX = _record("weight bias")
+BAND = _record("expert first rows")  # These are places in `order`.
+
+ATTENTION = _record(
+    "queries keys"  # Each is a HEADS record.
+    " values values_stride target target_stride heads kv_heads key_size value_size window"
+    " pool block_stride"  # The layer's part of a block has a key panel and value panels for each KV head.
+    " key_depth value_panels head_stride"
+    " distance_bias distances sinks",  # See `reversed_bias`.
+    "scale soft_cap",
+    "sliding narrow",
+)
+HEADS = _record("source source_stride gain rotary turned", "eps", "norm_first")
+
+SAMPLING = _record("source source_stride size")
+QUANTIZING = _record("source target bias smoothing size panels depth format")
 
 STATE = _record(
     "threads"  # This many work on the current step.
     " counts tokens positions row_blocks spans specs run_keys lists results"  # These are the step's tables.
-    " ops op_count counters scratch scratch_stride zeros"
-    " context heads kv_heads head_size activation rotary"
-    " pool block_stride"  # The pool is [block, layer, KV head], and each has a key panel and value panels.
-    " kv_format key_depth value_depth value_panels head_stride"
+    " entries entry_count counters scratch scratch_stride zeros"
+    " context kv_format value_depth lag_width"
     " head_room score_stride",  # In scratch, a head and a row of scores take this many words.
-    "norm_eps score_scale embedding_scale",
-    "gated centred"  # A centred norm is a LayerNorm, and any other an RMSNorm.
-    " paired"  # KV is bfloat16.
+    flags="paired"  # KV is bfloat16.
     " narrow",  # The queries and the attention weights are bfloat16 too.
 )
 
+adjustment_at = record_reader(ADJUSTMENT)
+attention_at = record_reader(ATTENTION)
+band_at = record_reader(BAND)
 counts_at = record_reader(COUNTS)
-op_at = record_reader(OP)
+entry_at = record_reader(ENTRY)
+heads_at = record_reader(HEADS)
+integer_step_at = record_reader(INTEGER_STEP)
+key_at = record_reader(np.dtype([("key", KEY)]))
+matmul_at = record_reader(MATMUL)
+matrix_at = record_reader(MATRIX)
+operand_at = record_reader(OPERAND)
+quantizing_at = record_reader(QUANTIZING)
+result_at = record_reader(RESULT)
+row_program_at = record_reader(ROW_PROGRAM)
+sampling_at = record_reader(SAMPLING)
+selection_at = record_reader(SELECTION)
 span_at = record_reader(SPAN)
 spec_at = record_reader(SPEC)
-key_at = record_reader(np.dtype([("key", KEY)]))
-result_at = record_reader(RESULT)
 state_at = record_reader(STATE)
-adjustment_at = record_reader(ADJUSTMENT)
+step_at = record_reader(STEP)

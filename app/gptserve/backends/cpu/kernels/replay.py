@@ -1,19 +1,31 @@
-"""Replays the table of operations on several threads, without the GIL.
+"""Replays a table of entries on several threads, without the GIL.
 
-An operation is published as a range of tasks for each thread. A thread that finishes its own range
-takes from the others', and whoever finishes the last task publishes the next operation. So a thread
+An entry is published as a range of tasks for each thread. A thread that finishes its own range
+takes from the others', and whoever finishes the last task publishes the next entry. So a thread
 that is late, asleep or lending its core to the event loop delays nothing.
 """
 
 from numba import types
 
 from gptserve.backends.cpu.kernels.attention import attend, store_kv
-from gptserve.backends.cpu.kernels.linear import band_count, linear_task
+from gptserve.backends.cpu.kernels.linear import band_count, group_by_expert, linear_task
 from gptserve.backends.cpu.kernels.quantizing import quantize_panel
-from gptserve.backends.cpu.kernels.records import Kind, counts_at, op_at, span_at, state_at
-from gptserve.backends.cpu.kernels.rowwise import compute_row
+from gptserve.backends.cpu.kernels.records import (
+    Kind,
+    attention_at,
+    counts_at,
+    entry_at,
+    matmul_at,
+    quantizing_at,
+    row_program_at,
+    sampling_at,
+    span_at,
+    state_at,
+)
+from gptserve.backends.cpu.kernels.row_program import row_task
 from gptserve.backends.cpu.kernels.runs import continue_runs
 from gptserve.backends.cpu.kernels.sampler import sample
+from gptserve.backends.cpu.kernels.tile import LINE
 from gptserve.backends.cpu.language.primitives import (
     I32,
     Builder,
@@ -24,6 +36,7 @@ from gptserve.backends.cpu.language.primitives import (
     call,
     ceil_div,
     emitter,
+    fetch_line,
     floats,
     ints,
     kernel,
@@ -31,14 +44,14 @@ from gptserve.backends.cpu.language.primitives import (
 
 # Counters lie in slots of two cache lines, so that each slot has one writer at a time, or nearly.
 SLOT_WORDS = 32
-PUBLISHED = 0  # This counts the operations that were opened to several threads.
+PUBLISHED = 0  # This counts the entries that were opened to several threads.
 STEPPING = 1  # This is 1 from the start of a step to its end.
-CURRENT = 2  # This is the index of the open operation.
-UNFINISHED = SLOT_WORDS  # The open operation has this many tasks that are not done.
+CURRENT = 2  # This is the index of the open entry.
+UNFINISHED = SLOT_WORDS  # The open entry has this many tasks that are not done.
 RANGES = 2 * SLOT_WORDS  # From here on, each thread has a slot for its range of tasks.
 LEFT, END = 0, 1  # A range has this many unclaimed tasks, and ends before this one.
 
-ROWS_IN_A_TASK = 8  # One row is too little work to be worth an atomic claim. The count is an estimate.
+RECORD_WORDS = 128  # The records of two usual entries take about this many.
 # Together these last about a millisecond, which bridges the gap between two steps.
 SPINS_BEFORE_YIELD = 2000
 YIELDS_BEFORE_SLEEP = 1000
@@ -67,14 +80,14 @@ def replay(address: int, thread: int) -> None:
             if seen < 0:
                 return
 
-        # A claim that succeeds holds everyone at the current operation until it is counted as finished.
+        # A claim that succeeds holds everyone at the current entry until it is counted as finished.
         finished, threads = 0, state.threads
         for turn in range(1 if alone else threads):
             own = counters + (RANGES + (thread if alone else (thread + turn) % threads) * SLOT_WORDS)
             while atomic_load(own + LEFT) > 0:
                 left = atomic_add(own + LEFT, -1)
                 if left > 0:
-                    _do_task(state, op_at(state.ops, counters[CURRENT]), own[END] - left, thread)
+                    _do_task(state, entry_at(state.entries, counters[CURRENT]), own[END] - left, thread)
                     finished += 1
         alone = False
         if finished and atomic_add(counters + UNFINISHED, -finished) == finished:
@@ -99,17 +112,17 @@ def _wait(state: Record, thread: int, seen: int) -> int:
 
 @kernel
 def _publish(state: Record, index: int, thread: int) -> bool:
-    """Open the next operation that has tasks. Returns whether it is for this thread alone."""
+    """Open the next entry that has tasks. Returns whether it is for this thread alone."""
     counters, tasks = ints(state.counters), 0
     while not tasks:
-        if index == state.op_count:
-            if op_at(state.ops, index - 1).kind != Kind.SAMPLE or not continue_runs(state):
+        if index == state.entry_count:
+            if entry_at(state.entries, index - 1).kind != Kind.SAMPLING or not continue_runs(state):
                 atomic_store(counters + STEPPING, 0)
                 return False
             index = 0
-        counters[CURRENT], tasks = index, _task_count(state, op_at(state.ops, index))
+        counters[CURRENT], tasks = index, _prepare_tasks(state, entry_at(state.entries, index))
         index += 1
-    counters[UNFINISHED] = tasks
+    counters[UNFINISHED], details = tasks, entry_at(state.entries, index - 1).details
     threads = min(state.threads, tasks)
     for share in range(threads):
         own = counters + (RANGES + (share if threads > 1 else thread) * SLOT_WORDS)
@@ -118,56 +131,53 @@ def _publish(state: Record, index: int, thread: int) -> bool:
         atomic_store(own + LEFT, end - tasks * share // threads)
     if threads > 1:
         atomic_add(counters + PUBLISHED, 1)
+    # The next entry's records follow this one's, and a large model's weights have pushed them out of cache.
+    for word in range(0, RECORD_WORDS, LINE):
+        fetch_line(floats(details) + word)
     return bool(threads == 1)
 
 
 @kernel
-def _rows(state: Record, op: Record) -> int:
+def _rows(state: Record, entry: Record) -> int:
     counts = counts_at(state.counts, 0)
-    return int(counts.specs if op.picked else counts.rows)
+    return int(counts.specs if entry.picked else counts.rows)
 
 
 @kernel
-def _is_rowwise(kind: int) -> bool:
-    return kind == Kind.EMBED or kind == Kind.PICK or kind == Kind.COPY or kind == Kind.NORM
-
-
-@kernel
-def _is_linear(kind: int) -> bool:
-    return kind == Kind.LINEAR or kind == Kind.LINEAR_ADD or kind == Kind.LINEAR_ACTIVATE
-
-
-@kernel
-def _task_count(state: Record, op: Record) -> int:
-    counts, rows = counts_at(state.counts, 0), _rows(state, op)
-    if _is_rowwise(op.kind):
-        return ceil_div(rows, ROWS_IN_A_TASK)
-    if _is_linear(op.kind):
-        return int(band_count(state, op, rows) * op.panels)
-    if op.kind == Kind.QUANTIZE:
-        return int(op.panels)
-    if op.kind == Kind.STORE_KV and counts.spans == counts.chunks:
+def _prepare_tasks(state: Record, entry: Record) -> int:
+    """Count an entry's tasks. For experts, that takes sorting the rows, which its tasks then rely on."""
+    counts, rows = counts_at(state.counts, 0), _rows(state, entry)
+    if entry.kind == Kind.ROW_PROGRAM:
+        program = row_program_at(entry.details, 0)
+        return int(ceil_div(rows, program.task_rows) * program.parts)
+    if entry.kind == Kind.MATMUL:
+        matmul = matmul_at(entry.details, 0)
+        bands = group_by_expert(matmul, rows) if matmul.experts else band_count(state, matmul, rows)
+        return int(bands * matmul.panels)
+    if entry.kind == Kind.QUANTIZING:
+        return int(quantizing_at(entry.details, 0).panels)
+    if entry.kind == Kind.STORE_KV and counts.spans == counts.chunks:
         return 0  # Every span is the last of its chunk, so attention stores them all.
-    return rows if op.kind == Kind.SAMPLE else counts.spans * state.kv_heads
+    return rows if entry.kind == Kind.SAMPLING else counts.spans * attention_at(entry.details, 0).kv_heads
 
 
 @kernel
-def _do_task(state: Record, op: Record, task: int, thread: int) -> None:
-    rows = _rows(state, op)
+def _do_task(state: Record, entry: Record, task: int, thread: int) -> None:
+    rows = _rows(state, entry)
     scratch = floats(state.scratch) + thread * state.scratch_stride
-    if _is_rowwise(op.kind):
-        for row in range(task * ROWS_IN_A_TASK, min(rows, (task + 1) * ROWS_IN_A_TASK)):
-            compute_row(state, op, row, scratch)
-    elif _is_linear(op.kind):
-        linear_task(state, op, rows, task, scratch)
-    elif op.kind == Kind.QUANTIZE:
-        quantize_panel(op, task, scratch)
-    elif op.kind == Kind.SAMPLE:
-        sample(state, op, task, scratch)
+    if entry.kind == Kind.ROW_PROGRAM:
+        row_task(state, row_program_at(entry.details, 0), rows, entry.picked, task, thread, scratch)
+    elif entry.kind == Kind.MATMUL:
+        linear_task(state, matmul_at(entry.details, 0), rows, task, scratch)
+    elif entry.kind == Kind.QUANTIZING:
+        quantize_panel(quantizing_at(entry.details, 0), task, scratch)
+    elif entry.kind == Kind.SAMPLING:
+        sample(state, sampling_at(entry.details, 0), task, scratch)
     else:
         # A sequence's last span is stored by the task that attends, while its block is in cache.
-        span, head = span_at(state.spans, task // state.kv_heads), task % state.kv_heads
-        if (op.kind == Kind.ATTEND) == (span.last == 1):
-            store_kv(state, op, span, head, scratch)
-        if op.kind == Kind.ATTEND:
-            attend(state, op, span, head, scratch)
+        layer = attention_at(entry.details, 0)
+        span, head = span_at(state.spans, task // layer.kv_heads), task % layer.kv_heads
+        if (entry.kind == Kind.ATTENTION) == (span.last == 1):
+            store_kv(state, layer, span, head, scratch)
+        if entry.kind == Kind.ATTENTION:
+            attend(state, layer, span, head, entry.picked, scratch)

@@ -1,4 +1,4 @@
-"""Samples a token from a row of logits without sorting it. Rows are padded with minus infinity."""
+"""Samples a token from a row of logits without sorting it. It pads the row with minus infinity."""
 
 import math
 
@@ -15,6 +15,7 @@ from gptserve.backends.cpu.language.primitives import (
     floats,
     ints,
     kernel,
+    out_of_line,
     words,
 )
 from gptserve.backends.cpu.language.target import LANES
@@ -44,12 +45,14 @@ def scratch_words(size: int) -> int:
 
 @kernel
 def sample(state: Record, op: Record, row: int, scratch: Pointer) -> None:
+    out_of_line()
     spec = spec_at(state.specs, row)
     result = result_at(state.results, spec.result)
     size = ceil_div(op.size, LANES) * LANES
     values = scratch + (size + LANES)
     ids, spare = words(values + (size + LANES)), values + 2 * (size + LANES)
     logits = raw = floats(op.source) + row * op.source_stride
+    store(raw + op.size, -math.inf)
 
     if spec.adjustment_count or spec.allowed >= 0:
         logits = scratch

@@ -88,6 +88,18 @@ def words(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, I32.as_pointer())
 
 
+@emitter(types.CPointer(INT), FLOATS)
+def longs(builder: Builder, pointer: Value) -> Value:
+    """The same memory as 64-bit integers."""
+    return builder.bitcast(pointer, I64.as_pointer())
+
+
+@emitter(types.void)
+def out_of_line(builder: Builder) -> None:
+    """Keep the kernel that calls this from being inlined, which would only make compiling slower."""
+    builder.function.attributes.add("noinline")
+
+
 def record_reader(dtype: np.dtype[np.void]) -> Callable[[int, int], Record]:
     """`reader(address, index)` is a live view of one record in an array of `dtype`."""
 
@@ -108,6 +120,12 @@ def prefetch(builder: Builder, pointer: Value, for_writing: bool = False) -> Non
 def claim_line(builder: Builder, pointer: Value) -> None:
     """Ask early for a cache line that is going to be written, since another core may have it."""
     prefetch(builder, pointer, for_writing=True)
+
+
+@emitter(types.void, FLOATS)
+def fetch_line(builder: Builder, pointer: Value) -> None:
+    """Ask early for a cache line that is going to be read."""
+    prefetch(builder, pointer)
 
 
 @emitter(INT, INTS)

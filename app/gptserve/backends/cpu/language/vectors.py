@@ -187,6 +187,17 @@ def maximum(builder: Builder, a: Value, b: Value) -> Value:
     return _greater(builder, a, b)
 
 
+@emitter(VECTOR, VECTOR, VECTOR)
+def minimum(builder: Builder, a: Value, b: Value) -> Value:
+    """`b` where either is NaN."""
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@emitter(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def if_equal(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("==", a, b), then, otherwise)
+
+
 @emitter(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def if_below(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
@@ -210,6 +221,19 @@ def lane_sum(builder: Builder, value: Value) -> Value:
 @emitter(types.float32, VECTOR)
 def lane_max(builder: Builder, value: Value) -> Value:
     return _fold(builder, value, lambda a, b: _greater(builder, a, b))
+
+
+def _llvm_function(name: str) -> Callable[[Vector], Vector]:
+    @emitter(VECTOR, VECTOR)
+    def function(builder: Builder, x: Value) -> Value:
+        return call(builder, f"llvm.{name}.v{LANES}f32", FLOAT_LANES, x)
+
+    return function
+
+
+absolute, floor, nearest, sqrt = map(_llvm_function, ("fabs", "floor", "rint", "sqrt"))
+# These call the C library for each lane.
+cos, log, sin = map(_llvm_function, ("cos", "log", "sin"))
 
 
 @emitter(VECTOR, VECTOR)

@@ -1,1 +1,1 @@
-"""What calls the kernels: compilation, memory, threads and the recorded forward pass."""
+"""What calls the kernels: compilation, memory and threads."""

@@ -23,6 +23,7 @@ from gptserve.backends.cpu.kernels.replay import YIELD_SYMBOL, replay
 from gptserve.backends.cpu.language.primitives import INT, OPTIONS
 from gptserve.backends.cpu.runtime.kernel_cache import read_kernels, write_kernels
 from gptserve_model import arithmetic
+from gptserve_model.graph import check
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,10 @@ def _cache_key() -> str:
     processor = cpu_target.target_context.codegen().magic_tuple()
     digest = hashlib.sha256(repr((processor, numba.__version__, llvmlite.__version__, sys.version)).encode())
     cpu = Path(__file__).parents[1]
-    # Kernels also compile the tables' layouts and the noise from the folder above, and the shared arithmetic.
-    for source in [*sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]), Path(arithmetic.__file__)]:
+    # Kernels also compile the tables' layouts and the noise from the folder above, and a graph's limits.
+    sources = [
+        source for folder in (cpu / "kernels", cpu / "language", cpu.parent) for source in folder.glob("*.py")
+    ]
+    for source in [*sorted(sources), *map(Path, (__file__, arithmetic.__file__, check.__file__))]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:32]

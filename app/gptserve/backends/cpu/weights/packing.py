@@ -1,6 +1,6 @@
 """A model's weights as the kernels read them, and the way back to plain tensors."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ from gptserve.backends.cpu.kernels.quantizing import GROUP_WORDS, WEIGHT_STEP
 from gptserve.backends.cpu.kernels.records import Format
 from gptserve.backends.cpu.language.target import LANES, PANEL, WEIGHT_OFFSET
 from gptserve.backends.cpu.runtime.memory import Arena, address
+from gptserve.backends.lowering.program import Lowered, Matmul
 from gptserve_model.arithmetic import ceil_div, round_up
-from gptserve_model.config import ModelConfig
-from gptserve_model.weights import Readable, Weights
+from gptserve_model.graph.operations import Lookup, matrices_of, views_of
+from gptserve_model.weights import Readable, read
 
 Floats = NDArray[np.float32]
-TABLES = ("positions.weight", "rotary")  # These have two axes, but are not linear layers.
+PACKED_AT_ONCE = 1 << 18  # So few numbers keep the conversions in cache.
 
 
 class Linear(NamedTuple):
@@ -33,13 +34,12 @@ class Linear(NamedTuple):
     smoothing: Floats | None = None  # For int8, this has each input's centre, and 1 / its spread.
 
     def fields(self) -> dict[str, int]:
-        """The fields of an operation that reads this layer."""
-        where = {"weight": address(self.panels), "bias": address(self.bias)}
-        return where | {"panels": len(self.panels), "depth": self.panels.shape[1], "format": self.format}
+        """The fields of a record that say how its panels are laid out."""
+        return {"panels": len(self.panels), "depth": self.panels.shape[1], "format": self.format}
 
     def matrix(self) -> Tensor:
         """The [outputs, inputs] weights that it multiplies by."""
-        rows = torch.from_numpy(self.panels).mT.flatten(0, 1).contiguous()
+        rows = _rows_of(self.panels)
         if self.smoothing is None:
             rows = rows.view(torch.bfloat16 if self.format == Format.PAIRS else torch.float32)
         else:
@@ -62,47 +62,83 @@ class Linear(NamedTuple):
         return torch.cat([half.flatten(0, 1)[: self.shape[0] // 2] for half in halves])
 
 
+class LookupTable(NamedTuple):
+    """A table whose rows are looked up. It is row-major, unless it is the panels of a tied matrix."""
+
+    words: NDArray[np.int32]  # [rows / panel, depth, panel], where a panel is 1 or PANEL
+    shape: tuple[int, int]
+    paired: bool
+
+    def fields(self) -> dict[str, int]:
+        """The fields of a step that reads it."""
+        _, depth, panel = self.words.shape
+        layout = {"count": self.shape[0], "stride": depth, "panel": panel, "paired": self.paired}
+        return layout | {"table": address(self.words)}
+
+    def values(self) -> Tensor:
+        rows = _rows_of(self.words).view(torch.bfloat16 if self.paired else torch.float32)
+        return rows[: self.shape[0], : self.shape[1]]
+
+
 @dataclass(frozen=True)
 class Packed:
     """A model's packed weights. All are copies, since its tensors may be mapped from a file that changes."""
 
-    embedding: Linear  # It is packed as a linear layer is, so that a tied head shares it.
-    linears: dict[str, Linear]
-    floats: dict[str, Floats]  # These are the norms and the position tables.
+    linears: dict[Matmul, tuple[Linear, ...]]  # There is one for each expert.
+    tables: dict[str, LookupTable]
+    floats: dict[str, Floats]  # These are the vectors, the rotary tables and the biases by distance.
+    paired: bool  # What may be rounded is no finer than bfloat16, and so is the KV.
 
     @property
     def read_back(self) -> Readable:
-        return {
-            **{name: torch.from_numpy(array) for name, array in self.floats.items()},
-            **{f"{name}.weight": linear.matrix for name, linear in self.linears.items()},
-            **{f"{name}.bias": linear.plain_bias for name, linear in self.linears.items()},
-            "embedding.weight": self.embedding.matrix,
-        }
+        tensors: dict[str, Tensor | Callable[[], Tensor]] = {}
+        for matmul, layers in self.linears.items():
+            tensors |= {name: layer.matrix for name, layer in zip(matmul.matrices, layers, strict=True)}
+            tensors |= {name: layer.plain_bias for name, layer in zip(matmul.biases, layers, strict=True)}
+        tensors |= {name: table.values for name, table in self.tables.items()}
+        return tensors | {name: torch.from_numpy(array) for name, array in self.floats.items()}
 
 
-def pack(config: ModelConfig, weights: Weights, paired: bool) -> Packed:
-    """The linear layers have an arena of their own, so that they can be freed once they are quantized."""
-    lasting, layers = Arena(), Arena()
-    names = [key.removesuffix(".weight") for key, t in weights.items() if t.ndim == 2 and key not in TABLES]
-    tied = "head" if config.tied else "embedding"
-    linears = {
-        name: pack_linear(config, weights, name, paired, lasting if name == tied else layers)
-        for name in names
-        if name == tied or name != "embedding"
-    }
-    embedding = linears[tied] if config.tied else linears.pop(tied)
-    others = [key for key in weights if key.rpartition(".")[0] not in names]
-    return Packed(embedding, linears, {key: lasting.floats(weights[key].float()) for key in others})
+def pack(lowered: Lowered, paired: bool) -> Packed:
+    """Reads one tensor at a time."""
+    graph, tensors = lowered.program.graph, lowered.tensors
+    looked_up = dict.fromkeys(node.table.name for node in graph.nodes if isinstance(node, Lookup))
+    # What int8 replaces has an arena of its own, so that it can then be freed.
+    lasting, replaceable = Arena(), Arena()
+    panels: dict[tuple[str, bool], NDArray[np.int32]] = {}
+    linears = {}
+    for matmul in lowered.program.matmuls:
+        rounded, layers = paired and not matmul.exact, []
+        for name, bias_name in zip(matmul.matrices, matmul.biases, strict=True):
+            arena = lasting if matmul.exact or name in looked_up else replaceable
+            if (name, rounded) not in panels:
+                panels[name, rounded] = pack_panels(arena, read(tensors, name), rounded, matmul.gated)
+            bias = read(tensors, bias_name)
+            bias = _interleave_gate(bias)[:, 0] if matmul.gated else bias
+            bias, (outputs, inputs) = F.pad(bias, (0, -len(bias) % PANEL)), graph.tensors[name].shape
+            form = Format.PAIRS if rounded else Format.FLOATS
+            layers.append(
+                Linear(panels[name, rounded], arena.floats(bias), form, (outputs, inputs), matmul.gated)
+            )
+        linears[matmul] = tuple(layers)
+
+    tables = {}
+    for name in looked_up:
+        rounded, (rows, columns) = paired and name in lowered.roundable, graph.tensors[name].shape
+        words = panels.get((name, rounded))
+        if words is None:
+            words = _panels(lasting, read(tensors, name), rounded, panel=1)
+        tables[name] = LookupTable(words, (rows, columns), rounded)
+
+    others = [node for node in graph.nodes if not (isinstance(node, Lookup) or matrices_of(node))]
+    names = dict.fromkeys(view.name for node in others for view in views_of(node))
+    return Packed(
+        linears, tables, {name: lasting.floats(read(tensors, name).float()) for name in names}, paired
+    )
 
 
-def pack_linear(config: ModelConfig, weights: Weights, name: str, paired: bool, arena: Arena) -> Linear:
-    matrix = weights[f"{name}.weight"]
-    bias, shape = weights.get(f"{name}.bias", torch.zeros(len(matrix))), (len(matrix), matrix.shape[1])
-    if gated := config.gated and name.endswith(".mlp_in"):
-        matrix, bias = _interleave_gate(matrix), _interleave_gate(bias)[:, 0]
-    bias = F.pad(bias.float(), (0, -len(bias) % PANEL), value=-math.inf if name == "head" else 0.0)
-    form = Format.PAIRS if paired else Format.FLOATS
-    return Linear(_panels(arena, matrix, paired), arena.floats(bias), form, shape, gated)
+def pack_panels(arena: Arena, matrix: Tensor, paired: bool, gated: bool) -> NDArray[np.int32]:
+    return _panels(arena, _interleave_gate(matrix) if gated else matrix, paired, PANEL)
 
 
 def depth_of(inputs: int, paired: bool) -> int:
@@ -110,16 +146,23 @@ def depth_of(inputs: int, paired: bool) -> int:
     return ceil_div(inputs, 2) if paired else inputs
 
 
-def _panels(arena: Arena, matrix: Tensor, paired: bool) -> NDArray[np.int32]:
-    outputs, depth = round_up(len(matrix), PANEL), depth_of(matrix.shape[1], paired)
-    array = arena.zeros(outputs * depth, np.int32).reshape(-1, depth, PANEL)
+def _panels(arena: Arena, matrix: Tensor, paired: bool, panel: int) -> NDArray[np.int32]:
+    outputs, depth = round_up(len(matrix), panel), depth_of(matrix.shape[1], paired)
+    array = arena.zeros(outputs * depth, np.int32).reshape(-1, depth, panel)
     target = torch.from_numpy(array)
-    step = max(1, 8192 // matrix.shape[1])  # A few panels at a time keep the conversions in cache.
-    for index, part in enumerate(matrix.split(step * PANEL)):
+    step = max(1, PACKED_AT_ONCE // (panel * matrix.shape[1]))
+    for index, part in enumerate(matrix.split(step * panel)):
         part = part.to(torch.bfloat16 if paired else torch.float32)
-        part = F.pad(part, (0, part.shape[1] % 2 if paired else 0, 0, -len(part) % PANEL)).contiguous()
-        target[index * step : (index + 1) * step] = part.view(torch.int32).view(-1, PANEL, depth).mT
+        part = F.pad(part, (0, part.shape[1] % 2 if paired else 0, 0, -len(part) % panel))
+        target[index * step : (index + 1) * step] = (
+            part.contiguous().flatten().view(torch.int32).view(-1, panel, depth).mT
+        )
     return array
+
+
+def _rows_of(panels: NDArray[np.int32]) -> Tensor:
+    """The words of each row."""
+    return torch.from_numpy(panels).mT.flatten().view(-1, panels.shape[1])
 
 
 def _interleave_gate(rows: Tensor) -> Tensor:
