@@ -22,7 +22,7 @@ TOKENS = list(range(40))
 
 
 def perplexity(model, dtype, text):
-    ids, size, losses = model.tokenizer.encode(text), min(model.config.context, 512), []
+    ids, size, losses = model.tokenizer.encode(text), min(model.graph.context, 512), []
     with open_runner(model, dtype=dtype) as runner:
         for start in range(0, min(len(ids) - size, 4096), size):
             logits = torch.from_numpy(all_logits(runner, ids[start : start + size], chunk=64))
@@ -67,7 +67,7 @@ def test_the_copy_depends_on_no_other_setting():
 def test_attention_maps_come_from_the_rounded_weights(shape):
     model = random_model(**shape)
     with open_runner(model) as exact, open_runner(model, dtype="int8") as small:
-        first, second = (attention_maps(model.config, r, TOKENS, [1], [0, 3]) for r in (exact, small))
+        first, second = (attention_maps(r.graph, r.read_back, TOKENS, [1], [0, 3]) for r in (exact, small))
     assert 0 < np.abs(first - second).max() < 0.03
 
 

@@ -45,7 +45,7 @@ def quantize(program: Program, exact: Packed, threads: int, stored: Readable | N
                 continue
             centres, spreads = measured[matmul.matrices]
             if matmul.matrices not in blanks:
-                for_inputs = _smoothing(arena, centres, 1 / spreads)
+                for_inputs = _smoothing(arena, centres, np.reciprocal(spreads))
                 blanks[matmul.matrices] = [_blank(arena, layer, for_inputs) for layer in layers]
             for_weights, rounded = _smoothing(arena, centres, spreads), []
             for name, old, blank in zip(matmul.matrices, layers, blanks[matmul.matrices], strict=True):

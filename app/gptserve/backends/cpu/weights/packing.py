@@ -1,6 +1,6 @@
 """A model's weights as the kernels read them, and the way back to plain tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,7 +84,7 @@ class LookupTable(NamedTuple):
 class Packed:
     """A model's packed weights. All are copies, since its tensors may be mapped from a file that changes."""
 
-    linears: dict[Matmul, tuple[Linear, ...]]  # There is one for each expert.
+    linears: Mapping[Matmul, tuple[Linear, ...]]  # There is one for each expert.
     tables: dict[str, LookupTable]
     floats: dict[str, Floats]  # These are the vectors, the rotary tables and the biases by distance.
     paired: bool  # What may be rounded is no finer than bfloat16, and so is the KV.
