@@ -3,12 +3,12 @@
 from collections import Counter
 
 import torch
-from gptserve_model.importing.recording.tracing.tracer import trace
 from torch import nn
 
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import Elementwise
 from gptserve_model.importing.recording.recognising.recognise import recognise
+from gptserve_model.importing.recording.tracing.tracer import trace
 from gptserve_model.language_module import LanguageModule
 
 VOCABULARY, CONTEXT, WIDTH, HEADS, SIZE = 50, 24, 32, 4, 8

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gptserve_model.graph.operations import ACTIVATIONS
-from tests.importing.recording.blocks import WIDTH, recognised, steps
+from gptserve_model.graph.operations import ACTIVATIONS, Select
+from tests.importing.recording.blocks import WIDTH, nodes, recognised, steps
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,14 @@ def test_arithmetic_that_does_nothing_is_removed():
     graph = recognised(function)
     assert steps(graph) == {}
     assert "gain" not in graph.tensors
+
+
+def test_a_convolution_needs_no_span_for_each_feature():
+    def function(m, x):
+        return m.convolution(x.mT)[..., : x.shape[1]].mT
+
+    graph = recognised(function, convolution=nn.Conv1d(WIDTH, WIDTH, 3, padding=2, groups=WIDTH))
+    assert {len(node.spans) for node in nodes(graph, Select)} == {1}
 
 
 def test_a_parameter_that_happens_to_be_one_is_kept():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gptserve_model.graph.operations import ExpertLinear
+from gptserve_model.graph.operations import ExpertLinear, Select
 from tests.importing.recording.blocks import WIDTH, nodes, recognised, steps
 
 CHOICES, INNER = 2, 12
@@ -66,6 +66,11 @@ def by_copies(m, x, weights, chosen):
     return (results.view(-1, CHOICES, WIDTH) * weights[..., None]).sum(1)
 
 
+def by_indexing(m, x, weights, chosen):
+    inner = (x[:, None, None] @ m.ups[chosen])[:, :, 0] + m.up_biases[chosen]
+    return ((F.gelu(inner)[:, :, None] @ m.downs[chosen])[:, :, 0] * weights[..., None]).sum(1)
+
+
 def mixture(dispatch, count=5, last=F.silu):
     def function(m, x):
         rows = x.flatten(0, 1)
@@ -74,7 +79,8 @@ def mixture(dispatch, count=5, last=F.silu):
 
     experts = nn.ModuleList([*(Expert() for _ in range(count - 1)), Expert(last)])
     ups, downs = (nn.Parameter(torch.randn(count, *shape) / 5) for shape in [(WIDTH, INNER), (INNER, WIDTH)])
-    return recognised(function, router=nn.Linear(WIDTH, count), experts=experts, ups=ups, downs=downs)
+    stacked = {"ups": ups, "downs": downs, "up_biases": nn.Parameter(torch.randn(count, INNER))}
+    return recognised(function, router=nn.Linear(WIDTH, count), experts=experts, **stacked)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +91,12 @@ def test_no_node_is_left_for_each_expert(dispatch):
     assert {len(node.matrices) for node in nodes(many, ExpertLinear)} == {9}
     assert steps(many)["linear"] == 2
     assert len(few.nodes) == len(many.nodes)
+
+
+def test_biases_that_are_indexed_by_the_choice_go_into_the_experts():
+    graph = mixture(by_indexing)
+    assert [len(node.biases) for node in nodes(graph, ExpertLinear)] == [5, 0]
+    assert max(len(node.spans) for node in nodes(graph, Select)) <= CHOICES
 
 
 def test_a_gate_that_is_not_quite_zero_keeps_every_expert():

@@ -5,7 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from gptserve_model.graph.features import INDEX, LAG, NODE
-from gptserve_model.graph.operations import Constant, Elementwise, Linear, Node, Norm, View
+from gptserve_model.graph.operations import (
+    Constant,
+    Elementwise,
+    ExpertLinear,
+    Linear,
+    Lookup,
+    Node,
+    Norm,
+    View,
+)
 from gptserve_model.importing.recording.recognising.rewriting import Pass, addresses, progression
 
 
@@ -38,7 +47,24 @@ class AttachGains(Pass):
                 bias := self._vector(other, width, width)
             ):
                 return self.add(replace(linear, bias=bias))
+            case "add", ExpertLinear(biases=()) as experts if base == operand:
+                biases = self._looked_up_biases(other, experts)
+                return self.add(replace(experts, biases=biases)) if biases else None
         return None
+
+    def _looked_up_biases(self, index: int, experts: ExpertLinear) -> tuple[View, ...]:
+        """The rows of a table, if a node is the row of each chosen expert."""
+        first, route = self.nodes[self.features(index)[0, NODE]], experts.inputs[1]
+        if not isinstance(first, Lookup) or first.table.shape != (
+            len(experts.matrices),
+            experts.matrices[0].rows,
+        ):
+            return ()
+        table, choices = first.table, range(self.widths[route])
+        if index != self.join([self.add(Lookup((self.slice(route, x, 1),), table)) for x in choices]):
+            return ()
+        starts = (table.offset + row * table.strides[0] for row in range(table.rows))
+        return tuple(View(table.name, table.shape[1:], table.strides[1:], start) for start in starts)
 
     def _vector(self, index: int, width: int, group: int) -> View | None:
         """The view that a node of this width reads, or of one group if the groups all read the same."""
