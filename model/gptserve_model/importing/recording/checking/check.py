@@ -14,7 +14,7 @@ from gptserve_model.importing.recording.checking.samples import Samples
 from gptserve_model.language_module import LanguageModule
 from gptserve_model.weights import Weights
 
-LOGITS_AT_ONCE = 2**22
+LOGITS_AT_ONCE = 2**21
 LOWEST_LOG_PROBABILITY = -100.0  # Below this a probability is zero in float32, however an author masks it.
 CALIBRATION_TOKENS = 128
 MIN_TOKENS_FOR_A_MEDIAN = 32

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.checking.following import FollowingInterpreter
-from gptserve_model.importing.recording.checking.observing import ObservedRun, exact_products
+from gptserve_model.importing.recording.checking.observing import ObservedRun, exact_products, tensors_in
 from gptserve_model.language_module import LanguageModule
 from gptserve_model.weights import Weights
 
@@ -68,7 +67,7 @@ def _crossings(
     running = [""]
 
     def note(values: Any) -> None:
-        x = next((x for x in tree_leaves(values) if isinstance(x, Tensor)), None)
+        x = next(iter(tensors_in(values)), None)
         if x is not None and x.is_floating_point() and x.shape[:-1] == shape and run.depends_on_tokens(x):
             crossings.append((running[-1], x[token].to(torch.float32, copy=True)))
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gptserve_model.importing.recording.tracing.values import mapped
 from gptserve_model.language_module import LanguageModule
 
 HALF_PRECISIONS = (torch.bfloat16, torch.float16)
@@ -56,7 +56,7 @@ class ObservedRun(TorchDispatchMode):
         if not origins or func.is_view:
             return func(*args, **kwargs)
         written = 1 if func._schema.is_mutable else 0
-        args = (*args[:written], *tree_map_only(Tensor, _widened, args[written:]))
+        args = (*args[:written], *mapped(Tensor, _widened, args[written:]))
         if kwargs.get("dtype") in HALF_PRECISIONS:
             kwargs = kwargs | {"dtype": torch.float32}
         result = func(*args, **kwargs)
@@ -67,15 +67,21 @@ class ObservedRun(TorchDispatchMode):
 
     def _note(self, name: str, args: Sequence[Any], result: Any) -> None:
         if name in RANKINGS:
-            self.rankings += [x for x in tree_leaves(result) if x.dtype == torch.int64]
+            self.rankings += [x for x in tensors_in(result) if x.dtype == torch.int64]
         if name in COMPARISONS and not any(isinstance(x, Tensor) and x.is_floating_point() for x in args):
             for other in map(torch.as_tensor, args[:2]):
                 if other.numel() <= MAX_COMPARED_IDS and not self.depends_on_tokens(other):
                     self.compared_ids.update(other.long().flatten().tolist())
 
 
+def tensors_in(values: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    mapped(Tensor, tensors.append, values)
+    return tensors
+
+
 def _storages(values: Any) -> list[UntypedStorage]:
-    return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
+    return [x.untyped_storage() for x in tensors_in(values) if x.layout == torch.strided]
 
 
 def _widened(x: Tensor) -> Tensor:
