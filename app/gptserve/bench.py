@@ -58,7 +58,7 @@ class Bench:
             if request not in times:
                 continue
             times[request].append(ended)
-            if isinstance(request.mailbox.take(), Completion):
+            if isinstance(request.outbox.take(), Completion):
                 sent, first, *_ = times.pop(request)
                 waits.append(first - sent)
                 paces.append((time.perf_counter() - first) / max(1, self.new_tokens - 1))
@@ -79,7 +79,7 @@ class Bench:
         prompt = [self._started % size, self._started // size % size, *self._text[at:]][: self.prompt_tokens]
         sent = time.perf_counter()
         request = self._prepare(prompt, temperature=0.8)
-        request.mailbox.listen(
+        request.outbox.listen(
             lambda urgent: events.put((request, time.perf_counter())) if urgent else None, True
         )
         times[request] = [sent]

@@ -72,7 +72,7 @@ class Engine:
         if self._ended or not self._scheduler.has_work:
             return False
 
-        plan = self._scheduler.plan(self._clock(), hurry=lambda: not self._commands.empty())
+        plan = self._scheduler.plan(self._clock(), should_stop=lambda: not self._commands.empty())
         chunks = plan.chunks()
         started = self._clock()
         sampled = self.runner.step(chunks)
@@ -85,7 +85,7 @@ class Engine:
                 self._count(request, len(output.token_ids), now)
             if is_last(output):  # It is forgotten first, so that whoever sees its end finds its place free.
                 self._forget(request)
-            request.mailbox.put(output)
+            request.outbox.put(output)
         return True
 
     def warm_up(self) -> None:
@@ -122,20 +122,20 @@ class Engine:
         return self._admission.prepare(prompt, options, count)
 
     def submit(self, *requests: Request) -> None:
-        """Start a group of requests, all or none. Their output arrives in their mailboxes."""
+        """Start a group of requests, all or none. Their output arrives in their outboxes."""
         self._refuse_after_fork()
         now, group = self._clock(), RequestGroup()
         with self._lock:
-            self.check_room(len(requests))
+            self.check_queue(len(requests))
             for request in requests:
                 if completion := request.answer.without_computing():
-                    request.mailbox.put(completion)
+                    request.outbox.put(completion)
                     continue
                 request.last_output_time, request.group = now, group
                 self._unfinished.add(request)
                 self._commands.put(partial(self._scheduler.add, request))
 
-    def check_room(self, count: int) -> None:
+    def check_queue(self, count: int) -> None:
         """Raise what submitting this many requests now would raise."""
         if self._ended:
             raise self._unavailable()
@@ -152,9 +152,9 @@ class Engine:
     def follow(self, request: Request, streaming: bool = True) -> Iterator[Delta]:
         """Block for a submitted request's deltas, and cancel it if they are not read to the end."""
         arrived = threading.Event()
-        request.mailbox.listen(lambda _: arrived.set(), streaming)
+        request.outbox.listen(lambda _: arrived.set(), streaming)
         try:
-            while not isinstance(delta := request.mailbox.take(), Completion):
+            while not isinstance(delta := request.outbox.take(), Completion):
                 if delta:
                     yield delta
                 self._refuse_after_fork()
@@ -248,7 +248,7 @@ class Engine:
             self._ended = how
             unfinished, self._unfinished = self._unfinished, set()
         for request in unfinished:
-            request.mailbox.put(self._unavailable())
+            request.outbox.put(self._unavailable())
         if how == "failed":
             self.on_failure()
 

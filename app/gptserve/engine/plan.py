@@ -13,14 +13,14 @@ class PlanEntry:
     """One request's part in a step.
 
     The runner returns a token for each of `specs`, and then `run` more: first the `scored` prompt tokens,
-    then the request's next token if the entry `samples`, and then one for each guess or token of the run.
+    then the request's next token if it `samples_next`, and then one for each guess or token of the run.
     """
 
     request: Request
     position: int  # The step computes known tokens from this position on,
     count: int  # and this many of them.
     scored: int  # This many tokens of the prompt get their log-probability.
-    samples: bool  # The entry reaches the last known token, so it samples a new one.
+    samples_next: bool  # The entry reaches the last known token, so it samples a new one.
     specs: list[SampleSpec]
 
     # A look-ahead may use up to `room` further positions, for either guesses or a run.
@@ -31,7 +31,7 @@ class PlanEntry:
     @classmethod
     def of(cls, request: Request, position: int, count: int) -> "PlanEntry":
         """The entry that computes these tokens, and samples wherever the request wants logits."""
-        tokens, sampler, first = request.tokens, request.answer.sampler, request.first_wanted
+        tokens, sampler, first = request.tokens, request.answer.sampler, request.first_logits_index
         end = request.window_start + position + count
         # The logits at one token score the token after it.
         specs = [sampler.scoring_spec(token) for token in tokens[first + 1 : end + 1]]
@@ -42,7 +42,7 @@ class PlanEntry:
 
     @property
     def decodes(self) -> bool:
-        return self.count == 1 and self.samples
+        return self.count == 1 and self.samples_next
 
     @property
     def looks_ahead(self) -> bool:
@@ -69,20 +69,23 @@ class PlanEntry:
 class Lookahead(Protocol):
     """A way to get more than one token of an answer out of a step.
 
-    In each step, the scheduler offers the plan's entries to each kind in turn, until one takes them. A
-    look-ahead changes only those entries: never a request, nor the scheduler.
+    In each step, the scheduler offers the plan's entries to each kind in turn, and the first that takes them
+    has the whole step. A look-ahead changes only those entries: never a request, nor the scheduler.
     """
 
     def wanted_room(self, entries: Sequence[PlanEntry], running: int) -> list[int] | None:
         """How many further positions it could use for each entry, or None to leave this step to others.
 
-        `running` counts the requests in the batch, of which some may have no entry.
+        `running` counts the requests in the batch, of which some may have no entry. The scheduler keeps the
+        room within each answer's limit and the KV cache. The look-ahead must keep the step's specs within
+        `Capacity.samples`, and must not guess for a request that is cropped.
         """
 
-    def propose(self, entries: Sequence[PlanEntry], hurry: Callable[[], bool]) -> bool:
+    def propose(self, entries: Sequence[PlanEntry], should_stop: Callable[[], bool]) -> bool:
         """Add guesses or runs within the `room` that each entry was given. False leaves the step to others.
 
-        Slow work should end once `hurry()` says that the engine has something else to attend to.
+        Each guess needs a spec too, at the end of the entry's `specs`, as `GuessChain.push` makes it. Slow
+        work should end once `should_stop()` says that the engine has something else to attend to.
         """
 
     def observe(self, sampled: Sequence[list[SampledToken]], seconds: float) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gptserve.engine.decoding.answer import Answer
-from gptserve.engine.mailbox import Mailbox
+from gptserve.engine.outbox import Outbox
 
 
 @dataclass(eq=False)
@@ -14,21 +14,21 @@ class RequestGroup:
     answers at once does not crowd others out.
     """
 
-    waiting_since: int = 0  # The step from which the group has been waiting for its turn at prefill.
+    prefill_turn: int = 0  # This is a step number, and the group with the lowest prefills first.
 
 
 class Request:
     """One prompt and its answer.
 
-    `Admission` makes it. Once it is submitted, only the scheduler changes it, and other threads touch
-    nothing but its `mailbox`.
+    `Admission` makes it. Once it is submitted, only the engine's thread changes it, and others touch
+    nothing but its `outbox`.
 
     The model sees the last `context` tokens, which are called the window. Positions count from its start.
     """
 
     def __init__(self, prompt: list[int], context: int, answer: Answer, cache_salt: str = "") -> None:
         self.answer = answer
-        self.mailbox = Mailbox()
+        self.outbox = Outbox()
         self.context = context
         self.cache_salt = cache_salt  # Only requests with the same salt share blocks.
         self.group = RequestGroup()
@@ -37,16 +37,16 @@ class Request:
         self.tokens = prompt[-context:]  # The answer's tokens are added as they come.
         self.window_start = 0  # This is the index of the token at position 0.
         self.tokens_computed = 0  # This many positions have their keys and values in `blocks`.
-        # Logits are wanted from this token on: usually only the last, but all of them to score a prompt.
-        self.first_wanted = 0 if answer.scores_prompt else len(self.tokens) - 1
-        self.may_look_ahead = True
+        # Logits are wanted from this index of `tokens` on: usually the last, but 0 to score a prompt.
+        self.first_logits_index = 0 if answer.scores_prompt else len(self.tokens) - 1
+        self.may_look_ahead = True  # This is cleared if a look-ahead meets logits that are not finite.
 
         self.blocks: list[int] = []
         self.blocks_published = 0  # This many of its first blocks are in the prefix cache.
-        self.sliding_blocks: list[int] = []  # `SlidingKvCache` explains these two.
+        self.sliding_blocks: list[int] = []  # `SlidingWindowManager` explains these two.
         self.first_sliding_block = 0
         self.block_hashes: list[bytes] = []  # They are computed only as far as they were needed.
-        self.waiting_since = 0  # This orders the turns at prefill within its group.
+        self.prefill_turn = 0  # This orders the turns at prefill within its group.
 
     @property
     def window_length(self) -> int:
@@ -64,6 +64,6 @@ class Request:
 
     @property
     def lookahead_limit(self) -> int:
-        """The most tokens that a step could use beyond the next. A first token must not wait for any."""
+        """The most tokens that a step could use beyond the next. It is 0 until the first has been sent."""
         answer = self.answer
         return answer.limit - answer.length - 1 if answer.length and self.may_look_ahead else 0

@@ -34,7 +34,7 @@ class ScriptedGuesses:
             for entry in entries
         ]
 
-    def propose(self, entries, hurry):
+    def propose(self, entries, should_stop):
         for entry in entries:
             entry.guesses = list(self.guesses[: entry.room])
             entry.specs += entry.specs[-1:] * entry.room
@@ -129,7 +129,7 @@ class Simulation:
         for entry, chunk in zip(plan.entries, plan.chunks(), strict=True):
             request = entry.request
             assert 0 < entry.count <= request.window_length - entry.position
-            assert request.window_start + entry.position <= request.first_wanted
+            assert request.window_start + entry.position <= request.first_logits_index
             tokens = request.tokens[-CONTEXT:][: chunk.position] + chunk.tokens
             self.compute("main", chunk.blocks, tokens, chunk.position, CONTEXT, before, written)
             if sliding := self.capacity.sliding:

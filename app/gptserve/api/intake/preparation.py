@@ -35,7 +35,7 @@ async def prepare_requests(
 
     Tokenizing a long prompt, rendering a chat or compiling a grammar must not hold up other streams.
     """
-    engine.check_room(1)  # An overloaded server should spend nothing on what it will refuse.
+    engine.check_queue(1)  # An overloaded server should spend nothing on what it will refuse.
     app = app_state(http.scope)
     chosen = [body.cache_salt, body.prompt_cache_key, body.user, body.safety_identifier]
     salt = json.dumps([*chosen, *cache_scope(http, app.settings)])

@@ -69,7 +69,7 @@ class Reply(Response):
         wake = partial(app_state(scope).loop_waker.wake, self._changed)
         try:
             for request in self._requests:
-                request.mailbox.listen(wake, self._stream)
+                request.outbox.listen(wake, self._stream)
             self._engine.submit(*self._requests)  # No header has gone out, so a full queue is still a 429.
             if self._stream:
                 await _event_source(self._events())(scope, receive, send)
@@ -126,7 +126,7 @@ class Reply(Response):
         while True:
             deltas = []
             for index, request in enumerate(self._requests):
-                if delta := request.mailbox.take():
+                if delta := request.outbox.take():
                     deltas.append((index, delta))
             if deltas or self._client_left:
                 self._ends |= {index: delta for index, delta in deltas if isinstance(delta, Completion)}

@@ -49,6 +49,7 @@ class Sampler:
         top_k, top_p = options.top_k if 0 < options.top_k < size else 0, options.top_p
         if top_p == 0:  # The fewest tokens that can be kept is one.
             top_k, top_p = 1, 1.0
+        # These are the first fields of a SampleSpec, in its order, which is the fastest way to make one.
         self._filters = (_inverse(options.temperature), top_k, top_p, options.min_p)
 
     @property

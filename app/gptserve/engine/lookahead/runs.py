@@ -26,9 +26,9 @@ class Runs:
             return None
         if any(entry.request.is_cropped for entry in entries):
             return self._for_cropped_windows(entries, running)
-        return [min(length, entry.request.lookahead_limit) if entry.samples else 0 for entry in entries]
+        return [length if entry.samples_next else 0 for entry in entries]
 
-    def propose(self, entries: Sequence[PlanEntry], hurry: Callable[[], bool]) -> bool:
+    def propose(self, entries: Sequence[PlanEntry], should_stop: Callable[[], bool]) -> bool:
         for entry in entries:
             entry.run = entry.room
         return any(entry.run for entry in entries)

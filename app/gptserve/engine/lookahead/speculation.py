@@ -42,14 +42,14 @@ class Speculation:
         self._choice = self._policy.choose(len(entries), room, has_draft=self._draft is not None)
         if self._choice is None:  # It still takes the step, because the policy learns from its time.
             return [0] * len(entries)
-        return [0 if e.request.is_cropped else min(room, e.request.lookahead_limit) for e in entries]
+        return [0 if entry.request.is_cropped else room for entry in entries]
 
-    def propose(self, entries: Sequence[PlanEntry], hurry: Callable[[], bool]) -> bool:
+    def propose(self, entries: Sequence[PlanEntry], should_stop: Callable[[], bool]) -> bool:
         if self._choice is None:
             return True
         self._chains = [GuessChain(entry, self._history(entry.request)) for entry in entries]
         if self._draft and self._choice.draft_length:
-            self._run_draft(self._draft, self._choice, hurry)
+            self._run_draft(self._draft, self._choice, should_stop)
         for entry, chain in zip(entries, self._chains, strict=True):
             self._add_repeats(chain, self._choice.min_chance, self._policy.draft_rate.chance ** len(chain))
             entry.guesses, entry.specs = chain.guesses, chain.specs
@@ -78,11 +78,11 @@ class Speculation:
             if chance < min_chance or not chain.push(token, rate):
                 return
 
-    def _run_draft(self, draft: Step, choice: StepChoice, hurry: Callable[[], bool]) -> None:
+    def _run_draft(self, draft: Step, choice: StepChoice, should_stop: Callable[[], bool]) -> None:
         """The draft writes KV past the computed tokens, and the model's own step then writes over it."""
         policy, chains = self._policy, self._chains
         deadline = self._clock() + policy.step_budget(len(chains))
-        while not hurry():
+        while not should_stop():
             chains = [chain for chain in chains if len(chain) < min(choice.draft_length, chain.room)]
             if not chains:
                 return

@@ -14,8 +14,8 @@ from gptserve.engine.decoding.output_processor import OutputProcessor
 from gptserve.engine.plan import Lookahead, Plan, PlanEntry
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, Output, is_last
-from gptserve.engine.scheduling.kv_cache import KvCache
-from gptserve.engine.scheduling.sliding_kv_cache import SlidingKvCache
+from gptserve.engine.scheduling.kv_cache_manager import KvCacheManager
+from gptserve.engine.scheduling.sliding_window_manager import SlidingWindowManager
 from gptserve.engine.scheduling.slow_grammars import SlowGrammars
 
 # These three were set by hand.
@@ -34,7 +34,9 @@ class Scheduler:
         """`threads` may share the work on grammars' masks."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # The oldest comes first.
-        self.kv_cache = SlidingKvCache(capacity, capacity.sliding) if capacity.sliding else KvCache(capacity)
+        self.kv_cache = (
+            SlidingWindowManager(capacity, capacity.sliding) if capacity.sliding else KvCacheManager(capacity)
+        )
         self.preemptions = self.tokens_guessed = self.guesses_accepted = 0
         self._capacity, self._lookaheads = capacity, lookaheads
         self._output_processor = OutputProcessor(threads)
@@ -54,8 +56,8 @@ class Scheduler:
         (self.running if request in self.running else self.waiting).remove(request)
         self.kv_cache.release(request)
 
-    def plan(self, now: float = 0.0, hurry: Callable[[], bool] = lambda: False) -> Plan:
-        """What the next step computes. It has entries whenever there is work. `hurry` goes to look-aheads."""
+    def plan(self, now: float = 0.0, should_stop: Callable[[], bool] = lambda: False) -> Plan:
+        """What the next step computes. It has entries if there is work. Look-aheads ask `should_stop`."""
         self._step += 1
         self.kv_cache.begin_step(self.running)
         self._grow_running()
@@ -66,7 +68,7 @@ class Scheduler:
             wanted = lookahead.wanted_room(entries, len(self.running))
             if wanted is not None:
                 self._grant_room(entries, wanted)
-                if lookahead.propose(entries, hurry):
+                if lookahead.propose(entries, should_stop):
                     return Plan(entries, lookahead)
         return Plan(entries)
 
@@ -83,8 +85,8 @@ class Scheduler:
         entries, jobs = [], []
         for entry, result in zip(plan.entries, results, strict=True):
             if entry.looks_ahead and NO_TOKEN in [one.token for one in result]:
-                # The logits may have overflowed past the answer's end, or in a wrong guess, which spoils the
-                # rows beside it. So the same tokens are planned again, with no look-ahead.
+                # The logits that are not finite may be past the answer's end, or may come from a wrong guess
+                # whose NaN reached the chunk's other rows. So the same tokens are planned with no look-ahead.
                 entry.request.may_look_ahead = False
                 self.tokens_guessed += len(entry.guesses)
                 continue
@@ -115,11 +117,11 @@ class Scheduler:
         if entry.position < request.blocks_published * self._capacity.block_size:
             self.kv_cache.mark_filled(request, entry.position, entry.count)
         if not new_tokens:
-            request.first_wanted += entry.scored
+            request.first_logits_index += entry.scored
             request.tokens_computed = entry.position + entry.count
             return
         request.tokens += new_tokens
-        request.first_wanted = len(request.tokens) - 1
+        request.first_logits_index = len(request.tokens) - 1
         request.window_start = max(0, len(request.tokens) - request.context)
         # Right guesses and runs have computed all but the last new token. Cropping shifts every position.
         request.tokens_computed = 0 if request.window_start else len(request.tokens) - 1
@@ -163,8 +165,8 @@ class Scheduler:
         cached_tokens = self.kv_cache.admit(request)
         if request.answer.cached_tokens is None:  # After a preemption, it would count hits on its own blocks.
             request.answer.cached_tokens = cached_tokens
-        request.waiting_since = self._step
-        request.group.waiting_since = max(request.group.waiting_since, self._step)
+        request.prefill_turn = self._step
+        request.group.prefill_turn = max(request.group.prefill_turn, self._step)
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
@@ -179,7 +181,7 @@ class Scheduler:
             if request in sitting_out:
                 continue
             if request.tokens_uncomputed == 1 and len(entries) < self._capacity.step_tokens:
-                request.waiting_since = self._step + 1
+                request.prefill_turn = self._step + 1
                 entries.append(PlanEntry.of(request, request.tokens_computed, 1))
             else:
                 prefilling.append(request)
@@ -198,27 +200,30 @@ class Scheduler:
         being_written: set[int] = set()
         # Each running request may sample one token. Scoring gets the rest of the runner's rows of logits.
         spare_samples = self._capacity.samples - len(self.running)
-        for request in sorted(requests, key=lambda one: (one.group.waiting_since, one.waiting_since)):
+        for request in sorted(requests, key=lambda one: (one.group.prefill_turn, one.prefill_turn)):
             if budget == 0:
                 break
             span = self.kv_cache.span_to_prefill(request, being_written)
             if not span:
                 continue
-            without_logits = request.first_wanted - request.window_start - span.start
+            without_logits = request.first_logits_index - request.window_start - span.start
             count = min(len(span), budget, without_logits + 1 + spare_samples)
             count = self.kv_cache.fit(request, span.start, count)
             spare_samples -= max(0, count - without_logits - 1)
             budget -= count
             for index in self.kv_cache.published_blocks_in(request, span.start, count):
                 being_written.add(request.blocks[index])
-            # It goes to the back of the line, behind the next step's arrivals, unless it only got leftovers.
-            if count > without_logits or not entries:
-                request.waiting_since = request.group.waiting_since = self._step + 2
+            # A request that only got what another left of the budget keeps its turn. Any other goes to the
+            # back of the line, behind the next step's arrivals.
+            had_its_turn = not entries or count > without_logits
+            if had_its_turn:
+                request.prefill_turn = request.group.prefill_turn = self._step + 2
             entries.append(PlanEntry.of(request, span.start, count))
         return entries
 
     def _grant_room(self, entries: list[PlanEntry], wanted: list[int]) -> None:
         for entry, tokens in zip(entries, wanted, strict=True):
+            tokens = min(tokens, entry.request.lookahead_limit)
             if tokens and not entry.request.is_cropped:  # A cropped window moves within its own blocks.
                 tokens = self.kv_cache.reserve_ahead(entry.request, tokens)
             entry.room = tokens

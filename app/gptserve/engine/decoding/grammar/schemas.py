@@ -8,14 +8,14 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from gptserve.engine.decoding.grammar import numbers
-from gptserve.engine.decoding.grammar.formats import FORMATS
+from gptserve.engine.decoding.grammar import number_bounds
 from gptserve.engine.decoding.grammar.regexes import (
     MAX_TRANSLATED_CHARACTERS,
     Dialect,
     UnsupportedRegexError,
     translate,
 )
+from gptserve.engine.decoding.grammar.string_formats import FORMATS
 from gptserve.engine.errors import InvalidRequestError
 
 # Fixed separators, or a model that loves newlines would never finish. A schema cannot change these.
@@ -81,7 +81,7 @@ class _Tightener:
         if not self._has_intersection:
             return
         for first, second in combinations(sorted(self._steps, reverse=True), 2):
-            if not numbers.combine_in_32_bits(first, second):
+            if not number_bounds.combine_in_32_bits(first, second):
                 raise _refusal(f"multipleOf {first} and {second} have too many digits to be combined")
 
     def _value(self, keyword: str, value: Any) -> Any:
@@ -97,10 +97,10 @@ class _Tightener:
         for value in _leaves(constants):
             if isinstance(value, str) and NEEDS_U_ESCAPE.search(value):
                 self._has_control_character = True
-            elif numbers.is_number(value) and numbers.is_misread(value):
+            elif number_bounds.is_number(value) and number_bounds.is_misread(value):
                 kind = (
                     "an integer past 2^53"
-                    if abs(value) > numbers.MAX_EXACT_INTEGER
+                    if abs(value) > number_bounds.MAX_EXACT_INTEGER
                     else f"{value}, which would be rounded"
                 )
                 raise _refusal(f"{keyword} has {kind}; make it a string")
@@ -115,7 +115,7 @@ class _Tightener:
         others, patterns = schema.get("additionalProperties", True), schema.get("patternProperties")
         least, required = schema.get("minProperties"), schema.get("required")
         named = len(set(map(str, required))) if isinstance(required, list) else 0
-        if (patterns or others is not False) and numbers.is_number(least) and least > named + 1:
+        if (patterns or others is not False) and number_bounds.is_number(least) and least > named + 1:
             raise _refusal("minProperties cannot be enforced, since a key that is not required may repeat")
         if others is not False and (named or patterns or schema.get("properties")):
             self._has_open_object = True
@@ -138,9 +138,9 @@ class _Tightener:
     def _tighten_number(self, schema: dict[str, Any]) -> list[dict[str, Any]]:
         further = []
         if "multipleOf" in schema and not isinstance(schema["multipleOf"], dict):
-            further = numbers.tighten_multiple(schema)
+            further = number_bounds.tighten_multiple(schema)
             self._steps.update(part["multipleOf"] for part in (schema, *further) if "multipleOf" in part)
-        return further + numbers.tighten_bounds(schema)
+        return further + number_bounds.tighten_bounds(schema)
 
     def _pattern(self, keyword: str, pattern: str, dialect: Dialect) -> str:
         try:

@@ -7,7 +7,7 @@ from gptserve.engine.request import Request
 from gptserve.engine.scheduling.block_pool import BlockPool, block_hash, salt_hash
 
 
-class KvCache:
+class KvCacheManager:
     """The scheduler's side of paged attention: it keeps each request's `blocks`, out of one `BlockPool`."""
 
     def __init__(self, capacity: Capacity) -> None:
@@ -19,7 +19,7 @@ class KvCache:
 
     def blocks_lacking(self, request: Request) -> int:
         """How many more blocks would have to be available before a waiting request could be admitted."""
-        shared = sum(map(self.pool.is_held, self._hashes(request, request.first_wanted)))
+        shared = sum(map(self.pool.is_held, self._hashes(request, request.first_logits_index)))
         return self._capacity.blocks_for(request.window_length) - shared - self.pool.available
 
     def admit(self, request: Request) -> int:
@@ -27,7 +27,7 @@ class KvCache:
 
         Logits are not cached, so a block that has a token whose logits are wanted is never shared.
         """
-        hashes = self._hashes(request, request.first_wanted)
+        hashes = self._hashes(request, request.first_logits_index)
         # All hits are held first, since allocating a block could evict one of them.
         hits = [self.pool.hold(hash_) if hash_ in self.pool else None for hash_ in hashes]
         for hash_, hit in zip(hashes, hits, strict=True):

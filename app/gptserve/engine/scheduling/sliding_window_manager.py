@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from gptserve.backends.interface import Capacity, SlidingPool
 from gptserve.engine.request import Request
 from gptserve.engine.scheduling.block_pool import BlockPool
-from gptserve.engine.scheduling.kv_cache import KvCache
+from gptserve.engine.scheduling.kv_cache_manager import KvCacheManager
 
 
-class SlidingKvCache(KvCache):
+class SlidingWindowManager(KvCacheManager):
     """A running request has a claim on the sliding blocks that one window touches, so it can always decode.
 
     Prefill and look-ahead borrow whatever else is free, and give it back before the next step. Blocks are
@@ -87,7 +87,7 @@ class SlidingKvCache(KvCache):
 
     def _usable_prefix(self, request: Request) -> list[bytes]:
         """The hashes of the longest cached prefix whose last window is cached too."""
-        hashes = self._hashes(request, request.first_wanted)
+        hashes = self._hashes(request, request.first_logits_index)
         usable = first_kept = 0
         for count, hash_ in enumerate(hashes, 1):
             if hash_ not in self.pool:

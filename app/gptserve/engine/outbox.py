@@ -8,7 +8,7 @@ from gptserve.engine.results import Completion, Delta, Output, is_last
 from gptserve_model.errors import GptserveError
 
 
-class Mailbox:
+class Outbox:
     """A queue with one writer and one reader, whose deltas merge for as long as nobody takes them."""
 
     def __init__(self) -> None:
