@@ -34,6 +34,7 @@ ATTENTIONS = _stacks(
     buckets=attention.Buckets,
     sinks=attention.Sinks,
     softmax_plus_one=attention.SoftmaxPlusOne,
+    divided_last=attention.DividedLast,
     folded_heads=attention.FoldedHeads,
     head_temperatures=attention.HeadTemperatures,
     differential=attention.Differential,

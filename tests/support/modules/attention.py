@@ -78,6 +78,15 @@ class SoftmaxPlusOne(Attention):
         return powers / (powers.sum(-1, keepdim=True) + torch.exp(-top)) @ v
 
 
+class DividedLast(Attention):
+    """It mixes the values before it divides by the total, as fused kernels do."""
+
+    def attend(self, q, k, v):
+        scores = (q @ k.mT / 3).masked_fill(distances(q) < 0, -math.inf)
+        powers = torch.exp(scores - scores.amax(-1, keepdim=True))
+        return (powers @ v) / powers.sum(-1, keepdim=True)
+
+
 class FoldedHeads(Attention):
     """One KV head, with the queries of all heads as the rows of one matrix."""
 

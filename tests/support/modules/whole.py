@@ -1,4 +1,4 @@
-"""Whole models, each in a style of its own. One whose forward gives more than logits has a `logits` method."""
+"""Whole models, each in its own style. One whose forward gives more than logits has a `logits` method."""
 
 import math
 
@@ -216,7 +216,7 @@ class SpeedrunBlock(nn.Module):
 
 
 class Speedrun(nn.Module):
-    """Hashed pairs of tokens, a smear, learned residual weights, value embeddings, and capped, padded logits."""
+    """Hashed pairs of tokens, a smear, residual weights, value embeddings, and capped, padded logits."""
 
     def __init__(self, context=CONTEXT):
         super().__init__()

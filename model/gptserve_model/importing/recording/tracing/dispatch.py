@@ -9,13 +9,14 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptserve_model.importing.recording.tracing import primitives
-from gptserve_model.importing.recording.tracing.decompositions import DECOMPOSITIONS, LAZY_FOR_CONSTANTS
+from gptserve_model.importing.recording.tracing.decompositions import decomposed
 from gptserve_model.importing.recording.tracing.evaluation import SMALL
 from gptserve_model.importing.recording.tracing.formulas import FORMULAS
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 from gptserve_model.importing.recording.tracing.values import Site, Unsupported, mapped
 
 NEEDS_ELEMENTS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+KEPT_WHOLE = ("isfinite", "square")  # torch would split these, and they are simpler as they are.
 RECURRENCE = "it is a recurrence: each token's state is computed from the one before"
 RUNNING_TOTAL = "it accumulates over tokens"
 REASONS = {
@@ -53,9 +54,12 @@ class Dispatcher(TorchDispatchMode):
             self._depth -= 1
 
     def _dispatch(self, op: OpOverload, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name.startswith("_assert") or op.namespace == "profiler":
-            return op(*args, **kwargs) if op.namespace == "profiler" else None
-        if op._schema.is_mutable and name not in DECOMPOSITIONS:
+        if name.startswith("_assert"):
+            return None
+        # `numpy()` detaches a real tensor and then reads its memory, so the result must be real too.
+        if op.namespace == "profiler" or (name == "detach" and not isinstance(args[0], LazyTensor)):
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
             return self._in_place(op, name, args, kwargs)
         tensors: list[Tensor] = []
         mapped(Tensor, tensors.append, (args, kwargs))
@@ -64,15 +68,11 @@ class Dispatcher(TorchDispatchMode):
         if name in REASONS and not constant:
             return self._opaque(op, args, kwargs, tensors, REASONS[name])
         with self:
-            if name in DECOMPOSITIONS and (name in LAZY_FOR_CONSTANTS or not cheap):
-                result = DECOMPOSITIONS[name](self._tape, *args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-            if (
-                name not in ("isfinite", "square")
-                and (result := op.decompose(*args, **kwargs)) is not NotImplemented
-            ):
-                return result
+            result = decomposed(self._tape, name, args, kwargs, cheap)
+            if result is NotImplemented and name not in KEPT_WHOLE:
+                result = op.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         if torch.Tag.nondeterministic_seeded in op.tags:
             return self._opaque(op, args, kwargs, tensors, "it draws random numbers")
         if op.is_view and not name.startswith("view_as"):

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from gptserve_model.importing.recording.tracing import primitives
 from gptserve_model.importing.recording.tracing.primitives import MOVES
-from gptserve_model.importing.recording.tracing.values import Indices, Source, Unsupported, Value, mapped
+from gptserve_model.importing.recording.tracing.values import (
+    Indices,
+    Source,
+    Unsupported,
+    Value,
+    mapped,
+    reachable,
+)
 
 SMALL = 2**20  # A source of up to this many elements is computed whole, and kept.
 LARGEST = 2**30  # This is 4 GiB of float32, which is more than any matrix of a model that we can serve.
@@ -36,6 +43,16 @@ def sample(value: Value, indices: Indices) -> Tensor:
 def is_local(source: Source) -> bool:
     """Whether some of its elements can be computed without the others."""
     return source.pointwise or source.function in (*MOVES, *REDUCTIONS, primitives.dropout)
+
+
+def local_sources(start: Source) -> list[Source]:
+    """A source, and all that it follows from through local functions of the tokens."""
+    return reachable([start], lambda source: source.from_tokens and is_local(source))
+
+
+def local_inputs(start: Source) -> list[Source]:
+    """The results of layers that a source is a local function of."""
+    return [source for source in local_sources(start) if source.from_tokens and not is_local(source)]
 
 
 def apply_locally(source: Source, indices: Indices, read: primitives.Sample, dtype: torch.dtype) -> Tensor:
@@ -102,7 +119,7 @@ def _computed(source: Source) -> Tensor:
     assert function is not None
     if not all(operand.source.computable for operand in source.operands):
         return _made_up(source)
-    if source.size <= SMALL and is_local(source) and any(x.size > SMALL for x in source.operands):
+    if source.size <= SMALL and function in MOVES and any(x.size > SMALL for x in source.operands):
         return apply_locally(source, np.arange(source.size), sample, _precision(source)).view(source.shape)
     args, kwargs = mapped(Value, evaluate, (source.args, source.kwargs))
     return function(*args, **kwargs)

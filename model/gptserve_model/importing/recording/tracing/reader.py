@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gptserve_model.errors import RecordingError
 from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.check import MAX_LAG
 from gptserve_model.graph.features import LAG, NODE, Features, features_at
@@ -16,8 +17,8 @@ from gptserve_model.importing.recording.tracing.values import Indices, Source, U
 
 MOST_PROBES = 8  # This many columns, each from a different node or lag, are followed for every row.
 MOST_RANGES = 8  # A few first tokens may be special, as before a convolution fills. More is a recurrence.
+MOST_KINDS = 64  # No published router has more slots.
 LATER_TOKEN = "a token's result would depend on a later token, so the model is not causal"
-UNLIKE_POSITIONS = "each position is computed in a way of its own, as in a recurrence"
 
 
 class Reader:
@@ -30,6 +31,8 @@ class Reader:
         self._constants = constants
         self._routing = routing
         self._rows_of = rows_of
+        # Nearly every layout is a row for each token, in order. At a long context, copies would fill memory.
+        self._positions, self._zeros = np.arange(builder.context), np.zeros(builder.context, np.int64)
 
     def elements(self, value: Value, indices: Indices) -> Elements:
         flat = indices.ravel()
@@ -65,7 +68,7 @@ class Reader:
         return None
 
     def layout(self, values: Sequence[Value], along_last: str | None = None) -> Layout:
-        """The layout that values of one shape share. `along_last` is why tokens may not lie along the last axis."""
+        """The layout that values of one shape share. `along_last` is a reason to refuse the last axis."""
         values = [value for value in values if value.source.from_tokens]
         shape, axis = values[0].shape, self.token_axis(values)
         if along_last is not None and axis == len(shape) - 1:
@@ -81,20 +84,19 @@ class Reader:
     def arranged(self, axis: int | None, tokens: Indices, order: Sequence[Indices] = ()) -> Layout:
         """The layout of rows, given the latest token that each reads, and keys to sort a token's rows by."""
         context, known = self._builder.context, tokens != NO_TOKEN
+        if len(tokens) == context and (tokens <= self._positions).all():
+            return Layout(axis, self._positions, self._zeros)
         places, positions = np.zeros_like(tokens), np.arange(len(tokens))
-        if len(tokens) == context and (tokens <= positions).all():
-            return Layout(axis, positions, places)
-        if (
-            len(tokens) > context
-            and (tokens[:context] == positions[:context]).all()
-            and (tokens[context:] == context - 1).all()
-        ):
+        past_the_end = np.isin(tokens[context:], (context - 1, NO_TOKEN))
+        if len(tokens) > context and (tokens[:context] == positions[:context]).all() and past_the_end.all():
             # A convolution that is padded on both sides has rows past the end, which its author cuts off.
             return Layout(axis, np.where(positions < context, positions, NO_TOKEN), places)
         counts = np.bincount(tokens[known], minlength=1)
-        if counts.max() == 0 or not np.isin(counts, (0, counts.max())).all():
-            raise Unsupported("it gives some tokens more rows than others")
-        if counts.max() > 1:
+        if not known.any() or not np.isin(counts, (0, counts.max())).all():
+            if len(tokens) == context:
+                raise Unsupported(LATER_TOKEN)
+            places[known] = _places_by_kind(tokens[known], [key[known] for key in order])
+        elif counts.max() > 1:
             ranked = np.lexsort([*order, tokens])[len(tokens) - known.sum() :]
             places[ranked] = np.arange(len(ranked)) % counts.max()
         elif len(tokens) < context and known.all() and (found := self._routing.assignment(tokens)):
@@ -106,7 +108,7 @@ class Reader:
         features = np.concatenate([self.features(value, grid) for grid in layout.grids(value.shape)])
         chosen = layout.assignment
         if chosen is not None and (features == features[0]).all():
-            # An expert that reads its own entry of a vector with one for each, such as its weight, is gathering.
+            # An expert that reads its own entry of a vector, such as its weight, is gathering.
             node, index, lag = features[0].tolist()
             if (self._builder.widths[node], index, lag) == (chosen.experts, chosen.expert, 0):
                 gathered = self._builder.add(Gather((node, self._routing.chosen(chosen)), chosen.experts))
@@ -183,14 +185,31 @@ class Reader:
             if condition is None:
                 condition, ranges = self._routing.by_position(tokens, grid.tokens), ranges + 1
             if condition is None or ranges > MOST_RANGES:
-                raise Unsupported(UNLIKE_POSITIONS)
+                raise _unlike_positions(value, grid)
             merged = self._builder.apply(
                 "where", condition, self._builder.select(features), self._builder.select(result)
             )
             result = self._builder.features(merged)
         if sum(map(len, groups)) < len(grid.tokens):
-            raise Unsupported(UNLIKE_POSITIONS)
+            raise _unlike_positions(value, grid)
         return result
+
+
+def _unlike_positions(value: Value, grid: Grid) -> RecordingError:
+    """It names the call that made the last token's row, which is in the author's loop."""
+    source = max(
+        (source for _, source, _ in locate(value, grid.rows[-1] + grid.columns)), key=lambda x: x.number
+    )
+    return source.site.refusal("each position is computed in a way of its own, as in a recurrence")
+
+
+def _places_by_kind(tokens: Indices, keys: Sequence[Indices]) -> Indices:
+    """A place for each kind of row, where some tokens lack some kinds, as when an expert does nothing."""
+    if len(tokens) and keys:
+        kinds, places = np.unique(np.stack(keys, axis=1), axis=0, return_inverse=True)
+        if len(kinds) <= MOST_KINDS and len(np.unique(tokens * len(kinds) + places.ravel())) == len(tokens):
+            return places.ravel()
+    raise Unsupported("it gives some tokens more rows than others")
 
 
 def _thinned(size: int) -> Indices:

@@ -88,7 +88,7 @@ class Routing:
         """One expert's linear layer, as a node that every expert's like layer shares."""
         chosen = self.chosen(assignment)
         layers = self._layers.setdefault((chosen, x, matrix.rows, matrix.columns, bias is None), [])
-        # An expert's second layer of one input and shape, such as `up` after `gate`, joins the others' second.
+        # An expert's second layer of one input and shape, as `up` is after `gate`, joins others' second.
         layer = next((layer for layer in layers if assignment.expert not in layer[1]), None)
         if layer is None:
             biases = () if bias is None else (bias,) * assignment.experts

@@ -13,7 +13,7 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Grid:
-    """Elements of a tensor as [tokens, features]: that of token `tokens[i]` and feature j is at `rows[i] + columns[j]`."""
+    """Some elements of a tensor. That of token `tokens[i]` and feature j is at `rows[i] + columns[j]`."""
 
     tokens: Indices  # These ascend.
     rows: Indices

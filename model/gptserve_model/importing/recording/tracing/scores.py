@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from gptserve_model.importing.recording.tracing import primitives
-from gptserve_model.importing.recording.tracing.evaluation import REDUCTIONS, apply_locally, is_local, sample
+from gptserve_model.importing.recording.tracing.evaluation import (
+    REDUCTIONS,
+    apply_locally,
+    is_local,
+    local_inputs,
+    local_sources,
+    sample,
+)
 from gptserve_model.importing.recording.tracing.values import (
     Indices,
     Source,
@@ -46,15 +53,19 @@ class AttentionWeights:
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.sources = reachable(value.source, lambda source: source.from_tokens and is_local(source))
-        inputs = [source for source in self.sources if source.from_tokens and not is_local(source)]
+        self.sources = local_sources(value.source)
+        inputs = local_inputs(value.source)
         if not inputs:
             raise Unsupported("it mixes tokens with weights that are not attention's")
         self.products = inputs[-1]
         if len(inputs) > 1 or self.products.function is not primitives.product:
             raise Unsupported("its weights over tokens depend on more than the products of queries and keys")
-        direct = reachable(value.source, lambda source: _is_direct(source) and source.operation != "exp")
-        powers = [source for source in direct if source.from_tokens and source.operation == "exp"]
+        direct = reachable([value.source], lambda source: _is_direct(source) and source.operation != "exp")
+        powers = [
+            source
+            for source in direct
+            if source.operation == "exp" and self.products in reachable([source], _is_direct)
+        ]
         if len(powers) != 1:
             raise Unsupported("its weights over tokens are not a softmax")
         self._power = powers[0]

@@ -7,7 +7,7 @@
 3. What depends on no token is evaluated, as far as it is needed: tables (`constants`), and what an attention
    does to its scores (`scores`).
 
-Casts of parameters and activations to another float type are left out. A constant keeps its author's rounding.
+Parameters and activations are never rounded to half precision. A constant keeps its author's rounding.
 """
 
 import copy
@@ -23,6 +23,7 @@ from torch import nn
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.tracing.dispatch import Dispatcher
+from gptserve_model.importing.recording.tracing.flex import plain_flex_attention
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 from gptserve_model.importing.recording.tracing.translator import Translator
 from gptserve_model.importing.recording.tracing.values import Site, Source, Value, is_authors
@@ -47,7 +48,7 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
         logits = _forward(lm, tape, ids)
         translator = Translator(ids, names)
         with torch.no_grad():
-            graph = translator.graph(logits)
+            graph = translator.graph(logits, tape.sources)
     except RecordingError:
         raise
     except Exception as error:
@@ -59,7 +60,7 @@ def _forward(lm: LanguageModule, tape: Tape, ids: Source) -> Value:
     """The [tokens, vocabulary] logits."""
     matrices = sum(len(weight) if weight.ndim > 2 else 1 for weight in lm.module.parameters())
     dispatcher = Dispatcher(tape, SPARE_CALLS + CALLS_PER_MATRIX * matrices)
-    # In inference mode, torch hands over whole operations, such as attention and dropout, before it splits them.
+    # In inference mode, torch hands over operations such as attention and dropout before it splits them.
     with _left_as_found(lm.module), _plain_torch(), torch.inference_mode(), dispatcher:
         logits = lm.logits(LazyTensor.of(ids))
         if logits.shape[:-1] != ids.shape or logits.shape[-1] < lm.vocab_size:
@@ -97,6 +98,7 @@ def _plain_torch() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(plain_flex_attention())
         yield
 
 

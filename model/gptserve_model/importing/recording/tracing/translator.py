@@ -65,10 +65,12 @@ class Translator:
         tokens = Rows(layout, ids.shape, builder.features(builder.add(Tokens(()))))
         self._rows: dict[Source, Rows | RecordingError] = {ids: tokens}
 
-    def graph(self, logits: Value) -> Graph:
+    def graph(self, logits: Value, calls: list[Source]) -> Graph:
         """The graph of [tokens, vocabulary] logits."""
         # Going in order keeps the recursion shallow, however many layers there are.
-        for source in reachable(logits.source, lambda source: source.from_tokens):
+        # A router's choices may reach the logits only through Python, as the rows that a loop picked.
+        roots = [logits.source, *(source for source in calls if source.function is primitives.rank)]
+        for source in reachable(roots, lambda source: source.from_tokens):
             if source.from_tokens and source.function not in ON_DEMAND:
                 self._translate(source)
         context, vocabulary = logits.shape
@@ -156,7 +158,7 @@ class Translator:
         )
 
     def _formula(self, source: Source, read: dict[Value, Features]) -> Features:
-        """A pointwise function of features. An operand that repeats its features is read without the repeats."""
+        """A pointwise function of features. An operand that repeats features is read without repeats."""
         width = len(next(iter(read.values())))
         repeats = {operand: _repeats(features) for operand, features in read.items()}
         if any(larger % smaller for smaller, larger in pairwise(sorted(repeats.values()))):

@@ -169,9 +169,9 @@ def mapped(kind: type[T], function: Callable[[T], Any], nested: Any) -> Any:
     return nested
 
 
-def reachable(start: Source, through: Callable[[Source], bool]) -> list[Source]:
-    """A source and those that it depends on, in order. Only some sources' arguments are followed."""
-    found, stack = {start}, [start]
+def reachable(starts: Sequence[Source], through: Callable[[Source], bool]) -> list[Source]:
+    """Sources and those that they depend on, in order. Only some sources' arguments are followed."""
+    found, stack = set(starts), list(starts)
     while stack:
         source = stack.pop()
         if through(source):

@@ -3,10 +3,25 @@
 A decomposition takes the tape and then the operation's own arguments. It may return NotImplemented.
 """
 
-from gptserve_model.importing.recording.tracing.decompositions import layers, moving, reducing
+from typing import Any
 
-DECOMPOSITIONS = moving.TABLE | reducing.TABLE | layers.TABLE
-# Other operations on small constants are simply run. These may give a large result, or must not round.
-LAZY_FOR_CONSTANTS = moving.LAZY_FOR_CONSTANTS
+from gptserve_model.importing.recording.tracing.decompositions import (
+    attention,
+    complex_numbers,
+    copying,
+    indexing,
+    layers,
+    reducing,
+)
+from gptserve_model.importing.recording.tracing.tape import Tape
 
-__all__ = ["DECOMPOSITIONS", "LAZY_FOR_CONSTANTS"]
+TABLES = (copying.TABLE, complex_numbers.TABLE, indexing.TABLE, attention.TABLE, reducing.TABLE, layers.TABLE)
+
+
+def decomposed(tape: Tape, name: str, args: Any, kwargs: dict[str, Any], small_constants: bool) -> Any:
+    """The operation's result, or NotImplemented."""
+    # Most operations on small constants are simply run. Copying and indexing may give a large result.
+    for table in (copying.TABLE, indexing.TABLE) if small_constants else TABLES:
+        if name in table and (result := table[name](tape, *args, **kwargs)) is not NotImplemented:
+            return result
+    return NotImplemented

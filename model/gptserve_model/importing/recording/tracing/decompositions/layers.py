@@ -1,6 +1,5 @@
-"""Operations that are whole layers: products, norms, convolutions and fused attention."""
+"""Operations that are whole layers: products, norms and convolutions."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -26,7 +25,7 @@ def bmm(tape: Tape, left: Tensor, right: Tensor, bias: Tensor | None = None) -> 
 
 @TABLE.of("mm")
 def mm(tape: Tape, left: Tensor, right: Tensor) -> Tensor:
-    return bmm(tape, left[None], right[None])[0]
+    return torch.bmm(left[None], right[None])[0]
 
 
 @TABLE.of("mv", "dot")
@@ -51,6 +50,20 @@ def addmm(
     if is_bias and alpha == beta == 1:
         return bmm(tape, left[None], right[None], added)[0]
     return baddbmm(tape, added, left[None], right[None], beta, alpha)[0]
+
+
+@TABLE.of("add")
+def add_bias(tape: Tape, x: Any, bias: Any, alpha: float = 1) -> Any:
+    """`x @ w + b` is one layer. Experts that are written so then differ only in their layers."""
+    if not (isinstance(x, Tensor) and isinstance(bias, Tensor) and tape.source(bias).name and alpha == 1):
+        return NotImplemented
+    source = tape.source(x)
+    if source.function is not primitives.product or not tape.value(x).is_whole or not source.from_tokens:
+        return NotImplemented
+    left, right, earlier = source.args
+    if right.source.from_tokens or earlier is not None or not bias.shape == x.shape[-1:] == source.shape[-1:]:
+        return NotImplemented
+    return tape.call(primitives.product, source.shape, source.dtype, left, right, bias).view(x.shape)
 
 
 @TABLE.of("linear")
@@ -194,23 +207,10 @@ def convolution(
     return (result if bias is None else result + bias).transpose(1, 2)
 
 
-@TABLE.of("scaled_dot_product_attention")
-def attention(
-    tape: Tape,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None = None,
-    rate: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+@TABLE.of("cross_entropy_loss", "nll_loss_nd")
+def loss(
+    tape: Tape, scores: Tensor, targets: Tensor, weight: Any = None, reduction: int = 1, *_: Any
 ) -> Tensor:
-    if enable_gqa:
-        keys, values = (x.repeat_interleave(queries.shape[-3] // x.shape[-3], -3) for x in (keys, values))
-    scores = queries @ keys.mT * (1 / math.sqrt(queries.shape[-1]) if scale is None else scale)
-    if is_causal:
-        scores = torch.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), scores, -math.inf)
-    if mask is not None:
-        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return dropout(tape, scores.softmax(-1), rate, True) @ values
+    """torch would import its compiler just to find the shape."""
+    shape = () if reduction else (*scores.shape[:1], *scores.shape[2:])
+    return tape.call(primitives.unknown, shape, scores.dtype, "it is a loss", scores, targets)

@@ -136,6 +136,13 @@ def log_softmax(tape: Tape, x: Tensor, axis: int, *_: Any) -> Tensor:
 def topk(
     tape: Tape, x: Tensor, count: int, axis: int = -1, descending: bool = True, *_: Any
 ) -> tuple[Tensor, Tensor]:
+    source = tape.source(x)
+    if source.from_parameters and source.computable and not x.is_floating_point():
+        # It looks among made-up choices, say for the slot that names an expert. See `sort`.
+        order = tape.run(torch.argsort, x, dim=axis, descending=descending, stable=True).narrow(
+            axis, 0, count
+        )
+        return x.gather(axis, order), order
     scores = (x if descending else -x).movedim(axis, -1)
     chosen = tape.call(primitives.rank, (*scores.shape[:-1], count), torch.long, scores, count).movedim(
         -1, axis
