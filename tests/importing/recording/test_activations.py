@@ -38,6 +38,7 @@ def test_each_spelling_is_one_node(name, function):
         lambda x: x * torch.sigmoid(1.702 * x),
         lambda x: x * torch.sigmoid(x.clamp(min=-10)),
         lambda x: torch.where(x > 0, x, 1e-4 * x),
+        lambda x: x.clamp(min=1e-12).log(),
         lambda x: x.clamp(max=1e4) * (x > 0),
     ],
 )

@@ -48,6 +48,15 @@ def by_rows(m, x, weights, chosen):
     return result
 
 
+def by_searching(m, x, weights, chosen):
+    result = torch.zeros_like(x)
+    for e in chosen.unique().tolist():
+        rows = (chosen == e).any(-1).nonzero()[:, 0]
+        places = (chosen == e)[rows].int().argmax(-1, keepdim=True)
+        result.index_add_(0, rows, m.experts[e](x[rows]) * weights[rows].gather(-1, places))
+    return result
+
+
 def by_places(m, x, weights, chosen):
     result = torch.zeros_like(x)
     for place in range(CHOICES):
@@ -84,7 +93,7 @@ def mixture(dispatch, count=5, last=F.silu):
 
 
 @pytest.mark.parametrize(
-    "dispatch", [by_masks, by_stacking, by_stacked_matrices, by_rows, by_places, by_copies]
+    "dispatch", [by_masks, by_stacking, by_stacked_matrices, by_rows, by_searching, by_places, by_copies]
 )
 def test_no_node_is_left_for_each_expert(dispatch):
     few, many = mixture(dispatch, 5), mixture(dispatch, 9)

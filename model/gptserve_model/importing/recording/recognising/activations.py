@@ -17,9 +17,9 @@ class FindActivations(Pass):
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         super().__init__(graph, weights)
-        # The points are dense where activations bend, and go far enough to meet a clamp. The last is 1e9.
-        large = torch.logspace(1, 9, 17, dtype=torch.float64)
-        self._points = torch.cat([-large, torch.linspace(-8, 8, 257, dtype=torch.float64), large])
+        # The points are dense where activations bend, and reach a clamp however small or large it is.
+        powers = torch.logspace(-40, 9, 50, dtype=torch.float64)
+        self._points = torch.cat([-powers.flip(0), torch.linspace(-8, 8, 257, dtype=torch.float64), powers])
         self._known = {name: FUNCTIONS[name](self._points) for name in ACTIVATIONS}
         self._samples: dict[int, dict[int, Tensor]] = {}
 
@@ -59,6 +59,6 @@ class FindActivations(Pass):
             return None  # Every activation is flat on its far left, and this spares most comparisons.
         for name, known in self._known.items():
             factor = (values[-1] / known[-1]).item()
-            if same_values(values / factor, known):
+            if same_values(values / factor, known, self._points.abs()):
                 return self.scale(self.apply(name, source), factor)
         return None

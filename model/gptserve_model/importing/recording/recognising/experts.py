@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 
 from gptserve_model.graph.features import INDEX, LAG, NODE, Features
 from gptserve_model.graph.graph import Graph
-from gptserve_model.graph.operations import Elementwise, Gather, Node, Reduce, Route, Select
+from gptserve_model.graph.operations import Elementwise, Gather, Lookup, Node, Reduce, Route, Select
 from gptserve_model.importing.recording.recognising.gates import GateProbes
 from gptserve_model.importing.recording.recognising.lifting import Lifter, UnlikeExperts
 from gptserve_model.importing.recording.recognising.rewriting import Pass
@@ -31,6 +32,7 @@ class FindExperts(Pass):
     def __init__(self, graph: Graph, weights: Weights) -> None:
         super().__init__(graph, weights)
         self._routes: dict[int, int] = {}  # This is the last route that a node's own arithmetic depends on.
+        self._choices: set[int] = set()  # These are routes, and what follows from routes alone.
         self._mixtures: set[int] = set()  # These are sums of terms, some of them with such a gate.
 
     def rewrite(self, node: Node, origin: int) -> int:
@@ -52,9 +54,14 @@ class FindExperts(Pass):
     def _follow(self, index: int) -> None:
         node = self.nodes[index]
         routes = [self._routes[x] for x in node.inputs if x in self._routes]
-        if isinstance(node, Route):
+        if routes and all(x in self._choices or self.is_fixed(x) for x in node.inputs):
+            # Even a ranking is only a step here, as when an author asks in which place an expert was chosen.
+            self._choices.add(index)
+            self._routes[index] = max(routes)
+        elif isinstance(node, Route):
+            self._choices.add(index)
             self._routes[index] = index
-        elif routes and isinstance(node, Elementwise | Select | Reduce | Gather):
+        elif routes and isinstance(node, Elementwise | Select | Reduce | Gather | Lookup):
             self._routes[index] = max(routes)
             narrow = [x for x in node.inputs if x in self._routes and self.widths[x] < self.widths[index]]
             gated = isinstance(node, Elementwise) and node.function in ("mul", "where") and bool(narrow)
@@ -65,13 +72,20 @@ class FindExperts(Pass):
         route, terms = self._routes[index], self._terms(index)
         node = self.nodes[route]
         assert isinstance(node, Route)
-        if len(terms) < node.size or node.count == node.size or self.widths[route] != node.count:
+        one_for_each = sum(len(term.gates) for term in terms) >= node.size
+        if not one_for_each or node.count == node.size or self.widths[route] != node.count:
             return index
         gates = [self._sum(term.gates) for term in terms]
         probes = GateProbes(self, route, node, self.join(gates))
         owners = probes.owners()
         if sorted(owner for owner in owners if owner is not None) != list(range(node.size)):
-            return index
+            # The tracer may have found the experts already, and left only a gate for each.
+            simple = [probes.simplest(n) if len(term.gates) > 1 else gates[n] for n, term in enumerate(terms)]
+            if simple == gates or None in simple:
+                return index
+            return self._sum(
+                [self._gated(term, cast(int, gate)) for term, gate in zip(terms, simple, strict=True)]
+            )
         experts = [owners.index(expert) for expert in range(node.size)]
         lifter = Lifter(self, route)
         outputs = lifter.node(lifter.lift(np.stack([terms[term].features for term in experts])))
@@ -82,12 +96,11 @@ class FindExperts(Pass):
             weights = self.add(Gather((self.join([gates[term] for term in experts]), route), node.size))
         weighted, width = self._times(outputs, weights), self.widths[index]
         mixed = self._sum([self.slice(weighted, choice * width, width) for choice in range(node.count)])
-        others = [
-            self._times(self.select(term.features), gate)
-            for term, gate, owner in zip(terms, gates, owners, strict=True)
-            if owner is None
-        ]
+        others = [self._gated(terms[n], gates[n]) for n, owner in enumerate(owners) if owner is None]
         return self._sum([*others, mixed])
+
+    def _gated(self, term: Term, gate: int) -> int:
+        return self._times(self.select(term.features), gate)
 
     def _terms(self, index: int) -> list[Term]:
         terms: dict[bytes, Term] = {}

@@ -1,11 +1,15 @@
 """Runs the gates of a mixture on made-up choices of experts, to learn what they do."""
 
+import math
+
 import torch
+from torch import Tensor
 
 from gptserve_model.graph.operations import Gather, Positions, Route
-from gptserve_model.importing.recording.recognising.rewriting import Pass, same_values
+from gptserve_model.importing.recording.recognising.rewriting import ROUNDING, Pass
 
 MIN_PROBES = 256
+MAX_CANDIDATES = 32
 
 
 class GateProbes:
@@ -29,7 +33,7 @@ class GateProbes:
         self._region = graph.region(gates, lambda x: x in free or x == route)
         for index in free.intersection(self._region):
             # Scores are usually probabilities, of which an author may take a root or a logarithm.
-            self._given[index] = graph.noise(len(self._chosen), graph.widths[index]).mul(2).exp()
+            self._given[index] = graph.noise(len(self._chosen), graph.widths[index]).exp()
         self._gates = self._values(gates)
 
     def owners(self) -> list[int | None]:
@@ -39,25 +43,35 @@ class GateProbes:
         return [int(row.nonzero()) if row.sum() == 1 else None for row in needed]
 
     def weights(self, terms: list[int]) -> int | None:
-        """A node with the gates of the chosen experts, which has no step for each expert, if one is found.
+        """A node with the gates of the chosen experts and no step for each expert, if one is found.
 
-        `terms` has each expert's term. The node is the earliest that the gates were made from, and that fits.
+        `terms` has the term of each expert.
         """
         graph, count = self._graph, self._chosen.shape[1]
-        wanted = self._gates[:, terms].gather(1, self._chosen)
-        candidates = [graph.scalar(1), *(x for x in self._region if graph.widths[x] == count)]
-        candidates += [
-            graph.add(Gather((x, self._route), self._experts))
-            for x in self._region
-            if graph.widths[x] == self._experts
-        ]
-        values = self._values(graph.join([graph.widen(x, count) for x in candidates])).split(count, dim=1)
+        gathered = (Gather((x, self._route), self._experts) for x in self._of_width(self._experts))
+        candidates = [*self._of_width(count), *map(graph.add, gathered)]
+        return self._first_like(self._gates[:, terms].gather(1, self._chosen), candidates)
+
+    def simplest(self, term: int) -> int | None:
+        """A term's gate as one of the values that belong to the chosen experts, if it is one."""
+        graph, count = self._graph, self._chosen.shape[1]
+        candidates = [graph.slice(x, place, 1) for x in self._of_width(count) for place in range(count)]
+        return self._first_like(self._gates[:, term, None], candidates)
+
+    def _of_width(self, width: int) -> list[int]:
+        """The first few of the nodes that the gates were made from. Steps for each expert come later."""
+        return [x for x in self._region if self._graph.widths[x] == width][:MAX_CANDIDATES]
+
+    def _first_like(self, wanted: Tensor, candidates: list[int]) -> int | None:
+        """The first candidate that is a multiple of what is wanted, scaled to be equal to it."""
+        graph, width = self._graph, wanted.shape[1]
+        candidates = [graph.scalar(1), *candidates]
+        values = self._values(graph.join([graph.widen(x, width) for x in candidates])).split(width, dim=1)
         for candidate, value in zip(candidates, values, strict=True):
-            ratios = wanted / value
-            factor = ratios.median()
-            if factor != 0 and same_values(ratios / factor, torch.ones(1)):
-                return graph.scale(candidate, factor.item())
+            factor = (wanted / value).nanmedian().item()
+            if 0 < abs(factor) < math.inf and torch.allclose(value * factor, wanted, rtol=ROUNDING, atol=0):
+                return graph.scale(candidate, factor)
         return None
 
-    def _values(self, index: int) -> torch.Tensor:
+    def _values(self, index: int) -> Tensor:
         return self._graph.evaluate(index, self._given, len(self._chosen)).double()

@@ -103,5 +103,5 @@ def _fit(bare: Norm, x: Tensor, y: Tensor) -> tuple[Norm, float] | None:
     # Twelve digits give back the number that the author typed.
     norm = Norm(bare.inputs, bare.size, bare.centred, float(f"{eps:.12g}") if eps > FLOAT32_TINY else 0.0)
     expected = functions.norm(norm, x[1:], None, None)
-    sizes = expected.abs().amax(-1, keepdim=True)
-    return (norm, float(f"{factor:.12g}")) if same_values(y[1:] / factor / sizes, expected / sizes) else None
+    fits = same_values(y[1:] / factor, expected, expected.abs().amax(-1, keepdim=True))
+    return (norm, float(f"{factor:.12g}")) if fits else None

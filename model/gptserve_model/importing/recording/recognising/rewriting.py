@@ -140,6 +140,6 @@ def progression(numbers: NDArray[np.int64]) -> tuple[int, int] | None:
     return (int(numbers[0]), step) if step > 0 and (np.diff(numbers) == step).all() else None
 
 
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Whether they agree to within the rounding of the larger of `b` and 1."""
-    return bool(((a - b).abs() <= ROUNDING * b.abs().clamp(min=1)).all())
+def same_values(a: Tensor, b: Tensor, scale: Tensor) -> bool:
+    """Whether they agree to within the rounding of `b`, or of `scale` where that is larger."""
+    return bool(((a - b).abs() <= ROUNDING * b.abs().maximum(scale)).all())
