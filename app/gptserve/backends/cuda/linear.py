@@ -6,27 +6,63 @@ same instruction. So a row's result does not depend on its bucket or on its neig
 
 import triton.language as tl
 
-from gptserve.backends.cuda.language import Value, kernel, moments, normalized
+from gptserve.backends.cuda.functions import activate
+from gptserve.backends.cuda.language import Value, kernel, shared_kernel, slot_of
+
+STRIP = tl.constexpr(128)  # A norm's sums take this many columns at a time.
 
 
 @kernel
-def _product(
-    x: Value, live: Value, weight: Value, bias: Value, columns: Value, present: Value,
-    norm: Value, eps: Value, INPUTS: tl.constexpr, CENTRED: tl.constexpr, DEPTH: tl.constexpr,
+def _moments(rows: Value, live: Value, eps: Value, WIDTH: tl.constexpr, CENTRED: tl.constexpr) -> Value:
+    """The mean to subtract and the scale to apply, for [rows, 1] pointers to float32 rows.
+
+    Threads share out a strip in the same way for any number of rows, so the sums have one order.
+    """
+    strip = tl.arange(0, STRIP)[None, :]
+    mean = tl.full((rows.shape[0], 1), 0, tl.float32)
+    if CENTRED:
+        sums = tl.full((rows.shape[0], STRIP), 0, tl.float32)
+        for start in tl.range(0, WIDTH, STRIP, loop_unroll_factor=4):  # Unrolled loads overlap.
+            sums += tl.load(rows + start + strip, live & (start + strip < WIDTH), 0.0)
+        mean = tl.sum(sums, axis=1, keep_dims=True) / WIDTH
+    squares = tl.full((rows.shape[0], STRIP), 0, tl.float32)
+    for start in tl.range(0, WIDTH, STRIP, loop_unroll_factor=4):
+        inside = live & (start + strip < WIDTH)
+        deviation = tl.where(inside, tl.load(rows + start + strip, inside) - mean, 0.0)
+        squares += deviation * deviation
+    return mean, tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / WIDTH + eps)
+
+
+@kernel
+def product(
+    x: Value, live: Value, weight: Value, bias: Value, outputs: Value, columns: Value, present: Value,
+    eps: Value, gain: Value, shift: Value,
+    INPUTS: tl.constexpr, CENTRED: tl.constexpr, TRANSPOSED: tl.constexpr, DEPTH: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """norm(x) @ weight.T + bias in float32, for [rows, 1] pointers `x` and [1, columns] indices."""
-    if norm is not None:
-        mean, scale = moments(x, live, eps, INPUTS, CENTRED)
-    weight += columns.to(tl.int64) * INPUTS
-    total = tl.zeros((x.shape[0], columns.shape[1]), tl.float32)
+    """norm(x) @ weight.T + bias in float32, for [rows, 1] pointers `x` and [1, columns] indices.
+
+    There is a norm unless `eps` is None. The weight lies as [inputs, outputs] if TRANSPOSED.
+    """
+    if eps is not None:
+        mean, scale = _moments(x, live, eps, INPUTS, CENTRED)
+    weight += columns if TRANSPOSED else columns.to(tl.int64) * INPUTS
+    total = tl.full((x.shape[0], columns.shape[1]), 0, tl.float32)
     for start in range(0, INPUTS, DEPTH):
         depth = start + tl.arange(0, DEPTH)
-        left = tl.load(x + depth[None, :], live & (depth[None, :] < INPUTS), 0.0)
-        if norm is not None:
-            left = normalized(left, mean, scale, norm, depth[None, :], INPUTS)
-        right = tl.load(weight + depth[:, None], present & (depth[:, None] < INPUTS), 0.0)
+        inside = depth[None, :] < INPUTS
+        left = tl.load(x + depth[None, :], live & inside, 0.0)
+        if eps is not None:
+            left = (tl.where(inside, left - mean, 0.0) if CENTRED else left) * scale
+            if gain is not None:
+                left *= tl.load(gain + depth[None, :], inside, 0.0)
+            if shift is not None:
+                left += tl.load(shift + depth[None, :], inside, 0.0)
+        along = depth[:, None].to(tl.int64) * outputs if TRANSPOSED else depth[:, None]
+        right = tl.load(weight + along, present & (depth[:, None] < INPUTS), 0.0)
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-    return total + tl.load(bias + columns, present, 0.0)
+    if bias is not None:
+        total += tl.load(bias + columns, present, 0.0)
+    return total
 
 
 @kernel
@@ -36,96 +72,101 @@ def _pairs(y: Value) -> Value:
 
 
 @kernel
-def _activate(x: Value, ACTIVATION: tl.constexpr) -> Value:
-    if ACTIVATION == "gelu":
-        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        y = x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
-    elif ACTIVATION == "silu":
-        y = x * tl.sigmoid(x)
-    elif ACTIVATION == "relu":
-        y = tl.where(x < 0, 0.0, x)
-    else:
-        tl.static_assert(ACTIVATION == "relu2")
-        y = tl.where(x < 0, 0.0, x * x)
-    return y
-
-
-@kernel
-def linear(
-    count: Value, x: Value, weight: Value, bias: Value, outputs: Value, norm: Value, eps: Value, out: Value,
-    INPUTS: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+def store_activated(
+    y: Value, out: Value, rows: Value, live: Value, outputs: Value, residual: Value,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With GATED, each gate row of the weight is followed by the row that it multiplies."""
+    """Finish this program's tile. With GATED, each gate is followed by the column that it multiplies."""
+    if GATED:
+        gate, up = _pairs(y)
+        y = activate(gate, ACTIVATION) * up
+        outputs = outputs // 2
+    elif ACTIVATION is not None:
+        y = activate(y, ACTIVATION)
+    columns = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    inside = live & (columns < outputs)
+    if residual is not None:
+        y += tl.load(residual + columns, inside)
+    tl.store(out + rows * outputs + columns, y, inside)
+
+
+@shared_kernel
+def linear(
+    count: Value, x: Value, weight: Value, bias: Value, outputs: Value, eps: Value, gain: Value, shift: Value,
+    out: Value, residual: Value, residual_stride: Value,
+    INPUTS: tl.constexpr, STRIDE: tl.constexpr, CENTRED: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A `Matmul` with no experts. The rows of `x` are STRIDE apart."""
     row_count = tl.load(count)
     if tl.program_id(0) * ROWS >= row_count:
         return
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = rows < row_count
-    y = _product(
-        x + rows * INPUTS, live, weight, bias, columns, columns < outputs, norm, eps, INPUTS, CENTRED, DEPTH
-    )
-
-    if GATED:
-        gate, up = _pairs(y)
-        y = _activate(gate, ACTIVATION) * up
-        columns = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        outputs = outputs // 2
-    elif ACTIVATION is not None:
-        y = _activate(y, ACTIVATION)
-    out += rows.to(tl.int64) * outputs + columns
-    inside = live & (columns < outputs)
-    if ADD:
-        y += tl.load(out, inside)
-    tl.store(out, y, inside)
+    live, rows = rows < row_count, rows.to(tl.int64)
+    y = product(
+        x + rows * STRIDE, live, weight, bias, outputs, columns, columns < outputs, eps, gain, shift,
+        INPUTS, CENTRED, TRANSPOSED, DEPTH,
+    )  # fmt: skip
+    if residual is not None:
+        residual += rows * residual_stride
+    store_activated(y, out, rows, live, outputs, residual, ACTIVATION, GATED)
 
 
 @kernel
+def _normalize_head(y: Value, gain: Value, wanted: Value, eps: Value, HEAD_SIZE: tl.constexpr) -> Value:
+    scale = tl.rsqrt(tl.sum(y * y, axis=1, keep_dims=True) / HEAD_SIZE + eps)
+    return tl.where(wanted, y * scale * tl.load(gain, wanted, 0.0), y)
+
+
+@shared_kernel
 def project_qkv(
-    count: Value, x: Value, weight: Value, bias: Value, outputs: Value, norm: Value, eps: Value,
-    queries: Value, keys: Value, values: Value, query_width: Value, kv_width: Value,
-    positions: Value, row_blocks: Value, lists: Value, head_gain: Value, rotary: Value,
-    INPUTS: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    count: Value, x: Value, weight: Value, bias: Value, outputs: Value, eps: Value, gain: Value, shift: Value,
+    queries: Value, keys: Value, values: Value, query_width: Value, key_width: Value,
+    positions: Value, row_blocks: Value, lists: Value, sliding: Value,
+    head_gain: Value, head_eps: Value, rotary: Value,
+    INPUTS: tl.constexpr, STRIDE: tl.constexpr, CENTRED: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    STEP: tl.constexpr, HEAD_SIZE: tl.constexpr, TURNED: tl.constexpr, NORM_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes queries, and this layer's keys and values into the pool, normalised and rotated.
 
-    The two elements that rotate together are neighbours. With QK norm, a tile is exactly one head.
+    A program has STEP columns, which with a QK norm are exactly one head. The first TURNED features of
+    a head rotate, and the two that rotate together are neighbours.
     """
     row_count = tl.load(count)
     if tl.program_id(0) * ROWS >= row_count:
         return
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    live = rows < row_count
-    position = tl.load(positions + rows, live, 0)
-    block = tl.load(lists + tl.load(row_blocks + rows, live, 0) + position // BLOCK_SIZE, live, 0)
+    live, rows = rows < row_count, rows.to(tl.int64)
+    looked_up = tl.minimum(rows, row_count - 1)  # The tables are stale past the last row.
+    position = tl.load(positions + looked_up)
+    slot = slot_of(lists + tl.load(row_blocks + looked_up), position, sliding)
 
-    STEP: tl.constexpr = COLUMNS if head_gain is None else HEAD_SIZE
     first = tl.program_id(1) * STEP
     columns = first + tl.arange(0, COLUMNS)[None, :]
     present = columns < tl.minimum(first + STEP, outputs)
-    x += rows * INPUTS
-    y = _product(x, live, weight, bias, columns, present, norm, eps, INPUTS, CENTRED, DEPTH)
+    y = product(
+        x + rows * STRIDE, live, weight, bias, outputs, columns, present, eps, gain, shift,
+        INPUTS, CENTRED, TRANSPOSED, DEPTH,
+    )  # fmt: skip
 
-    first_value = query_width + kv_width
-    if head_gain is not None:
-        gain = tl.load(head_gain + columns, present & (columns < first_value), 0.0)
-        scale = tl.rsqrt(tl.sum(y * y, axis=1, keep_dims=True) / HEAD_SIZE + eps)
-        y = tl.where(columns < first_value, y * scale * gain, y)
+    first_value = query_width + key_width
+    in_head = present & (columns < first_value)
+    if head_gain is not None and NORM_FIRST:
+        y = _normalize_head(y, head_gain + columns, in_head, head_eps, HEAD_SIZE)
     if rotary is not None:
         even = first + 2 * tl.arange(0, COLUMNS // 2)[None, :]
-        angles = rotary + position * HEAD_SIZE + even % HEAD_SIZE // 2
-        turns = live & (even < first_value)
-        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HEAD_SIZE // 2, turns, 0.0)
+        angles = rotary + position.to(tl.int64) * TURNED + even % HEAD_SIZE // 2
+        turns = (even < first_value) & (even % HEAD_SIZE < TURNED)
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNED // 2, turns, 0.0)
         a, b = _pairs(y)
         y = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), (ROWS, COLUMNS))
+    if head_gain is not None and not NORM_FIRST:
+        y = _normalize_head(y, head_gain + columns, in_head, head_eps, HEAD_SIZE)
 
-    inside = live & present
-    slot = (block.to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE) * kv_width
-    tl.store(queries + rows * query_width + columns, y, inside & (columns < query_width))
-    tl.store(
-        keys + slot + (columns - query_width), y, inside & (columns >= query_width) & (columns < first_value)
-    )
-    tl.store(values + slot + (columns - first_value), y, inside & (columns >= first_value))
+    tl.store(queries + rows * query_width + columns, y, live & in_head & (columns < query_width))
+    tl.store(keys + slot * key_width + (columns - query_width), y, live & in_head & (columns >= query_width))
+    values += slot * (outputs - first_value) + (columns - first_value)
+    tl.store(values, y, live & present & (columns >= first_value))

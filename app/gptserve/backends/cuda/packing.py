@@ -1,63 +1,76 @@
-"""Weights moved to the device, in the order and precision that the kernels read."""
+"""A program's tensors moved to the device, in the order and precision that the kernels read."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gptserve_model.model import Model
-from gptserve_model.weights import Readable, Weights
+from gptserve.backends.lowering.program import Lowered, Matmul
 
 
-def pack(model: Model, device: torch.device, precision: torch.dtype) -> tuple[Weights, Readable]:
-    """Matrices take `precision`, and the small tensors stay float32.
+class PackedLinear(NamedTuple):
+    """A matmul's tensors, with an axis for its experts. A gate's row is followed by the row that it gates."""
 
-    Every linear layer gets a bias, and a norm becomes one tensor of its weights and then its biases.
-    Also returns a way to read the weights back as they were given.
-    """
-    config, weights = model.config, model.serving_weights()
-
-    def move(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
-
-    def paired(rows: int, size: int) -> Tensor:
-        """An order in which, within each `size` rows, row i is followed by row i + size / 2."""
-        return torch.arange(rows).view(-1, 2, size // 2).transpose(1, 2).flatten()
-
-    qk_rows = (config.heads + config.kv_heads) * config.head_size
-    qkv_order = torch.arange(qk_rows + config.kv_heads * config.head_size)
-    if config.positions == "rotary":
-        qkv_order[:qk_rows] = paired(qk_rows, config.head_size)
-    orders = {"qkv": qkv_order}
-    if config.gated:
-        orders["mlp_in"] = paired(2 * config.mlp_width, 2 * config.mlp_width)
-
-    packed = {"embedding": move(weights["embedding.weight"], precision)}
-    packed |= {name: move(weights[name]) for name in ("positions.weight", "rotary") if name in weights}
-    read_back: dict[str, Tensor | Callable[[], Tensor]] = {
-        n: t.clone() for n, t in weights.items() if t.ndim == 1
-    }
-    read_back |= packed | {"embedding.weight": packed["embedding"]}
-    for module in (name.removesuffix(".weight") for name in weights if name.endswith(".weight")):
-        layer, _, role = module.rpartition(".")
-        weight = weights[f"{module}.weight"]
-        bias = weights.get(f"{module}.bias", torch.zeros(len(weight)))
-        if role == "query_norm":
-            gain = torch.cat(
-                [weight.repeat(config.heads), weights[f"{layer}.key_norm.weight"].repeat(config.kv_heads)]
-            )
-            packed[f"{layer}.head_gain"] = move(gain[qkv_order[:qk_rows]])
-        elif role in ("attention_norm", "mlp_norm", "final_norm"):
-            packed[module] = move(torch.cat([weight, bias]))
-        elif role not in ("embedding", "positions", "key_norm"):
-            order = orders.get(role, slice(None))
-            tied = role == "head" and config.tied
-            packed[f"{module}.weight"] = packed["embedding"] if tied else move(weight[order], precision)
-            packed[f"{module}.bias"] = move(bias[order])
-            read_back[f"{module}.weight"] = partial(_unordered, packed[f"{module}.weight"], orders.get(role))
-    return packed, read_back
+    weight: Tensor  # [experts, outputs, inputs]
+    bias: Tensor | None  # [experts, outputs]
+    transposed: bool  # Each matrix lies in memory as [inputs, outputs].
 
 
-def _unordered(matrix: Tensor, order: Tensor | None) -> Tensor:
-    return matrix if order is None else matrix.cpu()[order.argsort()]
+class PackedWeights:
+    """Copies of all of a program's tensors. A table that is also a matrix is held once."""
+
+    def __init__(self, lowered: Lowered, device: torch.device, precision: torch.dtype) -> None:
+        self.tensors: dict[str, Tensor] = {}  # These have their rows in the program's order, and any strides.
+        self.read_back: dict[str, Tensor | Callable[[], Tensor]] = {}
+        self._stacks: dict[tuple[tuple[str, ...], bool], Tensor] = {}
+        self._contiguous: dict[str, Tensor] = {}
+
+        def pack(names: tuple[str, ...], gated: bool = False, multiplied: bool = False) -> None:
+            if not names or (names, gated) in self._stacks:
+                return
+            dtype = precision if lowered.roundable.issuperset(names) else torch.float32
+            shape = lowered.program.graph.tensors[names[0]].shape
+            if multiplied and _is_transposed(dtype):
+                stack = torch.empty((len(names), *shape[::-1]), dtype=dtype, device=device).mT
+            else:
+                stack = torch.empty((len(names), *shape), dtype=dtype, device=device)
+            self._stacks[names, gated] = stack
+            for name, packed in zip(names, stack, strict=True):
+                held = lowered.tensors[name]
+                tensor = held if isinstance(held, Tensor) else held()
+                if gated:
+                    packed.copy_(_regrouped(tensor, (2, -1)))
+                    self.read_back[name] = partial(_regrouped, packed, (-1, 2))
+                else:
+                    self.tensors[name] = self.read_back[name] = packed.copy_(tensor)
+
+        for matmul in lowered.program.instructions:
+            if isinstance(matmul, Matmul):
+                pack(matmul.matrices, matmul.gated, multiplied=True)
+                pack(matmul.biases, matmul.gated)
+        for name in lowered.tensors:
+            if name not in self.read_back:
+                pack((name,))
+
+    def linear(self, matmul: Matmul) -> PackedLinear:
+        weight = self._stacks[matmul.matrices, matmul.gated]
+        bias = self._stacks.get((matmul.biases, matmul.gated))
+        return PackedLinear(weight, bias, _is_transposed(weight.dtype))
+
+    def contiguous(self, name: str) -> Tensor:
+        """A tensor in float32 with its rows in one piece. That takes a copy only if it is also a matrix."""
+        if name not in self._contiguous:
+            self._contiguous[name] = self.tensors[name].float().contiguous()
+        return self._contiguous[name]
+
+
+def _is_transposed(dtype: torch.dtype) -> bool:
+    """As [outputs, inputs], every column of a float32 tile would be in the same banks of shared memory."""
+    return dtype == torch.float32
+
+
+def _regrouped(tensor: Tensor, grid: tuple[int, int]) -> Tensor:
+    """The rows, written into a grid line by line and read out column by column. It takes no GPU memory."""
+    return tensor.cpu().reshape(*grid, *tensor.shape[1:]).transpose(0, 1).reshape(tensor.shape)

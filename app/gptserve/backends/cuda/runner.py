@@ -10,17 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from gptserve.backends.ceilings import measure_with_torch
-from gptserve.backends.cuda.packing import pack
-from gptserve.backends.cuda.recorder import Launch, Recorder, Workspace
-from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, attention_tile
-from gptserve.backends.interface import BlockBytes, Capacity, Ceilings, Chunk, SampledToken
-from gptserve.backends.lowering.cache_shape import cache_shape
+from gptserve.backends.cuda.emitter import Launch, emit
+from gptserve.backends.cuda.packing import PackedWeights
+from gptserve.backends.cuda.pool import Pool, block_bytes
+from gptserve.backends.cuda.tiles import BLOCK_SIZE, Chip, span_rows
+from gptserve.backends.cuda.workspace import Workspace
+from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken
+from gptserve.backends.lowering.lower import lower
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import RESULT, Layout, StepTables, words_in
 from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
-from gptserve_model.transformer import forward
+from gptserve_model.weights import Readable
 
 STEP_TOKENS = 2048  # This has not been tuned.
 SMALLEST_BUCKET = 16  # This is one tile of rows.
@@ -49,28 +51,27 @@ class CudaRunner:
         self, model: Model, settings: RunnerSettings, device: str, dtype: DtypeName, chip: Chip | None = None
     ) -> None:
         self.device, self.dtype = device, dtype
-        self.graph: Graph | None = model.graph
-        config, where, precision = model.config, torch.device(device), getattr(torch, dtype)
+        where, precision = torch.device(device), getattr(torch, dtype)
         gpu = where.type == "cuda"
-        kv_width, group = config.kv_heads * config.head_size, config.heads // config.kv_heads
-        block_bytes = BLOCK_SIZE * cache_shape(model.graph).kv_values * precision.itemsize
+        lowered = lower(model, interleaved=True)
+        program, graph = lowered.program, lowered.program.graph
+        self.graph: Graph | None = graph
         self.capacity = capacity = Capacity.plan(
-            config.context, settings, BLOCK_SIZE, BlockBytes(block_bytes), STEP_TOKENS
+            graph.context, settings, BLOCK_SIZE, block_bytes(program.cache, precision), STEP_TOKENS
         )
 
         self._sizes = [SMALLEST_BUCKET]
         while self._sizes[-1] < capacity.step_tokens:
             self._sizes.append(min(2 * self._sizes[-1], capacity.step_tokens))
-        span_rows = attention_tile(group, config.head_size, precision.itemsize)["QUERIES"] // group
-        # A row that overflows spoils its span, which must not reach into a block that others may share.
-        span_rows = 1 << span_rows.bit_length() - 1
-        layouts = [Layout.plan(model.graph, capacity, rows, span_rows) for rows in self._sizes]
+        span = span_rows(layer.heads // layer.kv_heads for layer in graph.layers.values())
+        layouts = [Layout.plan(graph, capacity, rows, span) for rows in self._sizes]
 
         with if_memory_runs_out(FOR_WEIGHTS):
-            weights, self.read_back = pack(model, where, precision)
+            weights = PackedWeights(lowered, where, precision)
+        self.read_back: Readable = weights.read_back
         with if_memory_runs_out(FOR_POOL):
-            shape = (config.layers, 2, capacity.tokens, kv_width)
-            self.pool = torch.empty(shape, dtype=precision, device=where)
+            pool = Pool(program.cache, capacity, where, precision)
+        self.pool = pool.memory
         with if_memory_runs_out(FOR_BUFFERS):
             self._host_tables = torch.zeros(layouts[-1].words, dtype=torch.int32, pin_memory=gpu)
             self._host_results = torch.zeros(
@@ -82,10 +83,10 @@ class CudaRunner:
             if gpu and not chip:
                 properties = torch.cuda.get_device_properties(where)
                 chip = Chip(properties.multi_processor_count, properties.major)
-            self._space = Workspace(
-                config, capacity, weights, self.pool, tables, results, chip or INTERPRETER
-            )
-            self.buckets = [self._record(layout, capture=gpu) for layout in layouts]
+            self.space = Workspace(capacity, precision, weights, pool, tables, results)
+            self._logits = self.space.buffer(program.logits)
+            launches = emit(program, self.space, layouts, chip or INTERPRETER)
+            self.buckets = [self._bucket(*pair, capture=gpu) for pair in zip(layouts, launches, strict=True)]
         self._results = self._host_results.numpy().view(RESULT)
         self._finished = torch.cuda.Event() if gpu else None
         self._spec_count = 0
@@ -96,9 +97,9 @@ class CudaRunner:
         used = tables.fill(chunks)
         self._spec_count = tables.spec_count
         answered = tables.spec_count * words_in(RESULT)
-        self._space.tables[:used].copy_(self._host_tables[:used], non_blocking=True)
+        self.space.tables[:used].copy_(self._host_tables[:used], non_blocking=True)
         bucket.replay()
-        self._host_results[:answered].copy_(self._space.results[:answered], non_blocking=True)
+        self._host_results[:answered].copy_(self.space.results[:answered], non_blocking=True)
         if self._finished:
             self._finished.record(torch.cuda.current_stream(self.pool.device))
             self._finished.synchronize()
@@ -108,7 +109,7 @@ class CudaRunner:
         """A small model's step on a GPU is bound by launches, which a smaller copy would not save."""
 
     def logits(self) -> NDArray[np.float32]:
-        return self._space.buffers["logits", True][: self._spec_count].cpu().numpy().copy()
+        return self._logits[: self._spec_count].cpu().numpy().copy()
 
     def measure_ceilings(self) -> Ceilings:
         return measure_with_torch(self.device, self.dtype)
@@ -116,11 +117,7 @@ class CudaRunner:
     def close(self) -> None:
         """There are no threads to stop."""
 
-    def _record(self, layout: Layout, capture: bool) -> Bucket:
-        recorder = Recorder(self._space, layout)
-        recorder.sample(forward(self._space.config, recorder))
-        launches = recorder.launches
-
+    def _bucket(self, layout: Layout, launches: list[Launch], capture: bool) -> Bucket:
         def launch_all() -> None:
             for launch in launches:
                 launch.enqueue()

@@ -1,5 +1,6 @@
 """Tile shapes and launch options: the one place to tune the kernels. So far they are reasoned, not timed."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from triton import next_power_of_2
@@ -8,6 +9,9 @@ from gptserve_model.arithmetic import ceil_div
 
 BLOCK_SIZE = 64  # A KV block has this many tokens, which is a multiple of every key tile.
 KEY_TILE_BYTES = 16 << 10  # The tiles of keys and values must fit in Turing's 64 KiB of shared memory.
+LARGEST_HEAD = 256  # A tile holds this much of a head, which is the whole of every usual one.
+MOST_HEADS = 32  # One program attends for this many query heads, whose sums must fit in its registers.
+ROW_TILE = 2048  # A row program works on this many features at a time, which is 8 for each thread.
 
 
 class Chip(NamedTuple):
@@ -40,12 +44,39 @@ def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: i
     }
 
 
-def attention_tile(group: int, head_size: int, itemsize: int) -> dict[str, int]:
-    dimensions = max(16, next_power_of_2(head_size))
+def attention_tile(group: int, key_size: int, value_size: int, itemsize: int) -> dict[str, int]:
+    heads = min(group, MOST_HEADS)
+    key_lanes, value_lanes = (
+        min(LARGEST_HEAD, max(16, next_power_of_2(size))) for size in (key_size, value_size)
+    )
     return {
-        "QUERIES": max(16, next_power_of_2(group)),
-        "KEYS": min(BLOCK_SIZE, max(16, KEY_TILE_BYTES // (dimensions * itemsize))),
-        "DIMENSIONS": dimensions,
+        "HEADS": heads,
+        "QUERIES": max(16, next_power_of_2(heads)),
+        "KEYS": min(BLOCK_SIZE, max(16, KEY_TILE_BYTES // (max(key_lanes, value_lanes) * itemsize))),
+        "KEY_LANES": key_lanes,
+        "VALUE_LANES": value_lanes,
         "num_warps": 4,
-        "num_stages": 2,
+        # A tile's address is itself loaded, so with fewer stages no tile is loaded while another is used.
+        "num_stages": 5 if key_size <= LARGEST_HEAD else 1,
     }
+
+
+def span_rows(groups: Iterable[int]) -> int:
+    """The rows that one program of attention can take in every layer, given their query heads to a KV head.
+
+    It divides a block: a row that overflows spoils its span, which must not reach into a shared block.
+    """
+    return max(1, 16 // next_power_of_2(max(groups, default=1)))
+
+
+class RowTile(NamedTuple):
+    """The part of its rows that a row program works on at a time. It is the same for every bucket."""
+
+    rows: int
+    columns: int
+    warps: int = 8
+
+
+def row_tile(widest: int) -> RowTile:
+    columns = min(ROW_TILE // 2, max(64, next_power_of_2(widest)))
+    return RowTile(ROW_TILE // columns, columns)

@@ -1,0 +1,273 @@
+"""Turns a program's instructions into the launches of each bucket."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from gptserve.backends.cuda import attention, experts, linear, sampler
+from gptserve.backends.cuda.kernel_source import STEP_TABLES
+from gptserve.backends.cuda.language import word_of
+from gptserve.backends.cuda.row_programs import heads_kernel, row_program_kernel
+from gptserve.backends.cuda.row_writer import RowKernel
+from gptserve.backends.cuda.tiles import LARGEST_HEAD, Chip, attention_tile, linear_tile
+from gptserve.backends.cuda.workspace import Workspace
+from gptserve.backends.lowering.program import Attend, Heads, Instruction, Matmul, Program, RowProgram, Slice
+from gptserve.backends.tables import COUNTS, Layout
+from gptserve_model.arithmetic import ceil_div, round_up
+from gptserve_model.graph.operations import Norm, View
+
+
+class Launch(NamedTuple):
+    """One call of a kernel, with all its arguments."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+    def enqueue(self) -> None:
+        self.kernel[self.grid](**self.arguments)
+
+
+class Projection(NamedTuple):
+    """A matmul that also puts its attention's queries, keys and values in place."""
+
+    matmul: Matmul
+    attend: Attend
+    head_gain: Tensor | None  # With a QK norm, each column of the queries and keys has a gain here.
+
+
+class Grouping(NamedTuple):
+    """Sorts choices by expert, for all the matmuls that follow until the next grouping."""
+
+    choices: Slice
+    experts: int
+
+
+Stage = RowKernel | Matmul | Projection | Grouping | Attend  # Each is one launch.
+
+
+def emit(program: Program, space: Workspace, layouts: Sequence[Layout], chip: Chip) -> list[list[Launch]]:
+    """The launches for each layout, from the embedding to the sampler. A usual layer has five."""
+    stages, logits = _stages(program, space), space.buffer(program.logits)
+    emitters = [_Emitter(space, layout, chip, program.graph.context) for layout in layouts]
+    return [[*map(emitter.launch, stages), emitter.sample(logits)] for emitter in emitters]
+
+
+def _stages(program: Program, space: Workspace) -> list[Stage]:
+    stages: list[Stage] = []
+    grouping: Grouping | None = None
+    for instruction in program.instructions:
+        if isinstance(instruction, RowProgram):
+            stages.append(row_program_kernel(instruction, space))
+        elif isinstance(instruction, Matmul):
+            if instruction.choices and grouping != (instruction.choices, len(instruction.matrices)):
+                grouping = Grouping(instruction.choices, len(instruction.matrices))
+                stages.append(grouping)
+            stages.append(instruction)
+        elif instruction.projected and _fits_projection(instruction):
+            matmul = stages.pop()
+            assert isinstance(matmul, Matmul)
+            stages += [Projection(matmul, instruction, _head_gain(instruction, space)), instruction]
+        else:
+            stages += [heads_kernel(instruction, space), instruction]
+        if grouping and _overwrites(instruction, grouping.choices):
+            grouping = None
+    return stages
+
+
+def _overwrites(instruction: Instruction, part: Slice) -> bool:
+    writers = instruction.steps if isinstance(instruction, RowProgram) else (instruction,)
+    return any(writer.target == part.buffer for writer in writers)
+
+
+def _fits_projection(attend: Attend) -> bool:
+    """Whether queries and keys are treated alike but for their gains, and a tile can hold what it must."""
+
+    def treatment(heads: Heads) -> object:
+        return heads.norm and replace(heads.norm, gain=None), heads.rotary, heads.norm_first
+
+    return treatment(attend.queries) == treatment(attend.keys) and _head_to_hold(attend) <= LARGEST_HEAD
+
+
+def _head_size(attend: Attend) -> int:
+    return attend.queries.source.width // attend.attention.heads
+
+
+def _head_to_hold(attend: Attend) -> int:
+    """The head's size if a tile must be one head, for a norm or to keep pairs together. Otherwise 0."""
+    size = _head_size(attend)
+    return size if attend.queries.norm or (attend.queries.rotary and size % 2) else 0
+
+
+def _head_gain(attend: Attend, space: Workspace) -> Tensor | None:
+    def gains(norm: Norm, width: int) -> Tensor:
+        if norm.gain:
+            return space.weights.contiguous(norm.gain.name).repeat(width // norm.size)
+        return torch.ones(width, device=space.tables.device)
+
+    parts = [gains(heads.norm, heads.source.width) for heads in (attend.queries, attend.keys) if heads.norm]
+    return torch.cat(parts) if parts else None
+
+
+class _Emitter:
+    """Gives each stage its grid and its arguments in one bucket."""
+
+    def __init__(self, space: Workspace, layout: Layout, chip: Chip, context: int) -> None:
+        self._space, self._layout, self._chip, self._context = space, layout, chip, context
+        self._tables = {name: space.tables[where] for name, where in layout.sections.items()}
+
+    def launch(self, stage: Stage) -> Launch:
+        match stage:
+            case RowKernel():
+                return self._row_kernel(stage)
+            case Matmul():
+                return self._expert_linear(stage, stage.choices) if stage.choices else self._linear(stage)
+            case Projection():
+                return self._project_qkv(*stage)
+            case Grouping():
+                return self._group_choices(stage)
+            case Attend():
+                return self._attend(stage)
+
+    def sample(self, logits: Tensor) -> Launch:
+        rows, size = logits.shape
+        room = round_up(size, sampler.LANES.value)
+        scratch = self._space.zeros("sampler", rows, sampler.SCRATCH_ROWS.value * room)
+        return _launch(
+            sampler.sample, (self._layout.max_specs,), count=self._count("samples"),
+            **self._inputs("specs", "lists"), logits=logits, size=size, scratch=scratch, room=room,
+            results=self._space.results, num_warps=8,
+        )  # fmt: skip
+
+    def _row_kernel(self, stage: RowKernel) -> Launch:
+        tile, tensors = stage.tile, dict(stage.tensors)
+        if stage.scratch_width:
+            rows = round_up(self._space.most_rows(stage.rows), tile.rows)
+            tensors["scratch"] = self._space.zeros("scratch", rows * stage.scratch_width)
+        return _launch(
+            stage.kernel, (ceil_div(self._rows(stage.rows), tile.rows), stage.programs_per_row),
+            count=self._count(stage.rows), **self._inputs(*STEP_TABLES), **tensors,
+            num_warps=tile.warps, enable_fp_fusion=False,
+        )  # fmt: skip
+
+    def _linear(self, matmul: Matmul) -> Launch:
+        rows, residual = self._rows(matmul.target.kind), matmul.residual
+        product = self._product(matmul, rows)
+        return _launch(
+            linear.linear, (ceil_div(rows, product["ROWS"]), ceil_div(product["outputs"], product["COLUMNS"])),
+            count=self._count(matmul.target.kind), **product, **self._norm(matmul.norm), **self._result(matmul),
+            residual=residual and self._space.part(residual), residual_stride=residual and residual.buffer.width,
+        )  # fmt: skip
+
+    def _project_qkv(self, matmul: Matmul, attend: Attend, head_gain: Tensor | None) -> Launch:
+        rows, heads, cache = self._layout.rows, attend.queries, self._space.pool.layers[attend.layer]
+        product = self._product(matmul, rows, _head_to_hold(attend))
+        step = _head_to_hold(attend) or product["COLUMNS"]
+        return _launch(
+            linear.project_qkv, (ceil_div(rows, product["ROWS"]), ceil_div(product["outputs"], step)),
+            count=self._count("tokens"), **product, **self._norm(matmul.norm), **self._cache(attend),
+            query_width=heads.source.width, key_width=cache.keys.shape[1],
+            **self._inputs("positions", "row_blocks", "lists"),
+            head_gain=head_gain, head_eps=heads.norm and float(heads.norm.eps), NORM_FIRST=heads.norm_first,
+            rotary=self._tensor(heads.rotary.table) if heads.rotary else None,
+            TURNED=heads.rotary.table.columns if heads.rotary else 0, STEP=step, HEAD_SIZE=_head_size(attend),
+        )  # fmt: skip
+
+    def _attend(self, attend: Attend) -> Launch:
+        node, key_size = attend.attention, _head_size(attend)
+        group, value_size = node.heads // node.kv_heads, attend.values.width // node.kv_heads
+        tile = attention_tile(group, key_size, value_size, self._space.precision.itemsize)
+        parts = node.kv_heads * ceil_div(group, tile["HEADS"]), ceil_div(value_size, tile["VALUE_LANES"])
+        return _launch(
+            attention.attend, (self._layout.max_spans, *parts),
+            count=self._count("spans"), **self._inputs("spans", "lists"), **self._cache(attend),
+            out=self._space.buffer(attend.target), least_wanted=int(attend.samples_only),
+            window=node.window or self._context, scale=float(node.scale),
+            soft_cap=node.soft_cap and float(node.soft_cap), sinks=self._tensor(node.sinks),
+            distance_bias=self._tensor(node.distance_bias),
+            distances=node.distance_bias and node.distance_bias.columns,
+            KV_HEADS=node.kv_heads, GROUP=group, KEY_SIZE=key_size, VALUE_SIZE=value_size, **tile,
+        )  # fmt: skip
+
+    def _group_choices(self, grouping: Grouping) -> Launch:
+        choices = grouping.choices
+        return _launch(
+            experts.group_choices, (grouping.experts,), count=self._count(choices.buffer.kind),
+            chosen=self._space.part(choices), stride=choices.buffer.width, CHOICES=choices.width,
+            **self._groups(grouping),
+        )  # fmt: skip
+
+    def _expert_linear(self, matmul: Matmul, choices: Slice) -> Launch:
+        count, total = len(matmul.matrices), self._rows(matmul.target.kind) * choices.width
+        product = self._product(matmul, ceil_div(total, count), matrices=choices.width)
+        tiles = min(total, total // product["ROWS"] + count)  # Each expert may have one that is not full.
+        return _launch(
+            experts.expert_linear, (tiles, ceil_div(product["outputs"], product["COLUMNS"])),
+            **self._groups(Grouping(choices, count)), **product, **self._result(matmul),
+            EXPERTS=next_power_of_2(count), CHOICES=choices.width,
+            CHOICE_STRIDE=product["INPUTS"] if matmul.source.width > product["INPUTS"] else 0,
+        )  # fmt: skip
+
+    def _groups(self, grouping: Grouping) -> dict[str, Tensor]:
+        choices, zeros = grouping.choices, self._space.zeros
+        return {
+            "order": zeros(
+                "order", self._space.most_rows(choices.buffer.kind) * choices.width, dtype=torch.int32
+            ),
+            "sizes": zeros(("sizes", grouping.experts), next_power_of_2(grouping.experts), dtype=torch.int32),
+        }
+
+    def _product(self, matmul: Matmul, rows: int, head_size: int = 0, matrices: int = 1) -> dict[str, Any]:
+        """The arguments that every kind of matmul has, if at least `matrices` each get about `rows` rows."""
+        weight, bias, transposed = self._space.weights.linear(matmul)
+        _, outputs, inputs = weight.shape
+        return {
+            "x": self._space.part(matmul.source), "weight": weight, "bias": bias, "outputs": outputs,
+            "INPUTS": inputs, "STRIDE": matmul.source.buffer.width, "TRANSPOSED": transposed,
+            **linear_tile(rows, outputs * matrices, weight.itemsize, self._chip, head_size),
+        }  # fmt: skip
+
+    def _norm(self, norm: Norm | None) -> dict[str, Any]:
+        if norm is None:
+            return {"eps": None, "gain": None, "shift": None, "CENTRED": False}
+        gain, shift = self._tensor(norm.gain), self._tensor(norm.bias)
+        return {"eps": float(norm.eps), "gain": gain, "shift": shift, "CENTRED": norm.centred}
+
+    def _result(self, matmul: Matmul) -> dict[str, Any]:
+        return {
+            "out": self._space.buffer(matmul.target),
+            "ACTIVATION": matmul.activation,
+            "GATED": matmul.gated,
+        }
+
+    def _cache(self, attend: Attend) -> dict[str, Any]:
+        keys, values, sliding = self._space.pool.layers[attend.layer]
+        return {
+            "queries": self._space.queries(attend),
+            "keys": keys,
+            "values": values,
+            "sliding": int(sliding),
+        }
+
+    def _tensor(self, view: View | None) -> Tensor | None:
+        return self._space.weights.contiguous(view.name) if view else None
+
+    def _inputs(self, *names: str) -> dict[str, Tensor]:
+        return {name: self._tables[name] for name in names}
+
+    def _rows(self, kind: str) -> int:
+        """The most rows of this kind that the bucket can have."""
+        return self._layout.max_specs if kind == "samples" else self._layout.rows
+
+    def _count(self, kind: str) -> Tensor:
+        """Where the device finds how many tokens, samples or spans the step really has."""
+        field = {"tokens": "rows", "samples": "specs", "spans": "spans"}[kind]
+        return self._tables["counts"][word_of(COUNTS, field).value :]
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> Launch:
+    return Launch(kernel, grid, arguments)
