@@ -34,17 +34,24 @@ from tests.support.running import (
 )
 
 pytestmark = pytest.mark.gpu
-recorder = pytest.importorskip("gptserve.backends.cuda.recorder", reason="Triton exists only on Linux")
+emitter = pytest.importorskip("gptserve.backends.cuda.emitter", reason="Triton exists only on Linux")
 from gptserve.backends.cuda import runner as cuda  # noqa: E402
 from gptserve.backends.cuda.tiles import Chip  # noqa: E402
 
 DEVICE = "cuda" if GPU else "cpu"
 MODEL = random_model(**LLAMA, kv_heads=2, layers=1)
-SHARED_MEMORY = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}  # sm_80 is held to what sm_86 and sm_89 have
+# sm_80 is held to what sm_86 and sm_89 have.
+SHARED_MEMORY = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+USUAL_KERNELS = {"row_program", "project_qkv", "attend", "linear", "sample"}
 
 
 def start(model=MODEL, **settings):
     return closing(checked_cuda_runner(model, RunnerSettings(**settings), DEVICE, "float32", threads=1))
+
+
+def slots(runner):
+    """Every layer's keys and values, side by side."""
+    return torch.cat([part for layer in runner.space.pool.layers for part in (layer.keys, layer.values)], 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -78,9 +85,9 @@ def test_narrow_and_wide_tiles_agree():
 def test_a_buckets_padding_writes_nothing():
     with open_runner(MODEL, "cuda") as runner:
         runner.step([Chunk(list(range(30)), 0, [1], [GREEDY] * 30)])  # leaves 30 rows in this bucket's tables
-        runner.pool.fill_(7)
+        runner.pool.view(torch.float32).fill_(7)
         runner.step([Chunk(list(range(17)), 0, [2], [GREEDY])])
-        written = (runner.pool != 7).any(-1).any(0).any(0).nonzero()[:, 0]
+        written = (slots(runner) != 7).any(-1).nonzero()[:, 0]
     assert written.tolist() == list(range(128, 128 + 17))
 
 
@@ -90,7 +97,7 @@ def test_an_overflow_does_not_spoil_the_block_before_it():
     model.weights["embedding.weight"][299] = torch.nan
     with open_runner(model, "cuda") as runner:
         runner.step([Chunk([*range(64), 299], 0, [0, 1], [GREEDY])])
-        assert runner.pool[:, :, :65].isfinite().all(-1).all(0).all(0).tolist() == [True] * 64 + [False]
+        assert slots(runner)[:65].isfinite().all(-1).tolist() == [True] * 64 + [False]
 
 
 def test_a_layer_takes_five_launches():
@@ -98,7 +105,7 @@ def test_a_layer_takes_five_launches():
     for layers in (1, 3):
         with open_runner(random_model(**LLAMA, qk_norm=True, layers=layers), "cuda") as runner:
             counts.append({len(bucket.launches) for bucket in runner.buckets})
-    assert counts == [{10}, {20}]
+    assert counts == [{9}, {19}]
 
 
 class Watcher(TorchDispatchMode):
@@ -115,7 +122,7 @@ class Watcher(TorchDispatchMode):
 def test_a_step_is_one_small_copy_each_way_with_no_sync_and_no_allocation(monkeypatch):
     """Reading a value, and making a tensor, both go through torch's dispatcher."""
     with open_runner(MODEL, "cuda") as runner:
-        monkeypatch.setattr(recorder.Launch, "enqueue", lambda _: None)  # The interpreter copies tensors.
+        monkeypatch.setattr(emitter.Launch, "enqueue", lambda _: None)  # The interpreter copies tensors.
         with Watcher() as watcher:
             runner.step(
                 [Chunk([1], 0, [0], [SampleSpec(1.0, 5, 0.9, 0.0, 1, 2, None)]), Chunk([1, 2], 0, [1], [])]
@@ -133,11 +140,9 @@ def test_a_sound_backend_passes_the_probe():
 
 @pytest.mark.parametrize("fault", ["wrong weights", "wrong token", "no Triton"])
 def test_a_faulty_backend_is_replaced_loudly(fault, monkeypatch, caplog):
-    pack, step = cuda.pack, cuda.CudaRunner.step
+    read, step = cuda.PackedWeights.contiguous, cuda.CudaRunner.step
     if fault == "wrong weights":
-        monkeypatch.setattr(
-            cuda, "pack", lambda *args: ((w := pack(*args)[0]) | {"rotary": w["rotary"].flip(0)}, {})
-        )
+        monkeypatch.setattr(cuda.PackedWeights, "contiguous", lambda *args: read(*args).flip(0))
     elif fault == "wrong token":
         monkeypatch.setattr(cuda.CudaRunner, "step", lambda *args: [step(*args)[0]._replace(token=0)])
     else:
@@ -148,7 +153,8 @@ def test_a_faulty_backend_is_replaced_loudly(fault, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "option"), [(cuda, "pack", "--dtype"), (recorder.Workspace, "buffer", "--max-batch")]
+    ("owner", "name", "option"),
+    [(cuda, "PackedWeights", "--dtype"), (cuda.Workspace, "zeros", "--max-batch")],
 )
 def test_running_out_of_memory_names_the_option(owner, name, option, monkeypatch):
     def exhausted(*_, **__):
@@ -159,13 +165,10 @@ def test_running_out_of_memory_names_the_option(owner, name, option, monkeypatch
         start()
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(c, d) for c in SHARED_MEMORY for d in ("float32", "float16", "bfloat16") if (c, d) != (75, "bfloat16")],
-)
-def test_every_kernel_compiles(capability, dtype):
+def compiled(models, capability, dtype):
+    """A description of each kernel that these models need, all of which must fit the chip."""
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype],
+        [sys.executable, "-m", "tests.support.compile_kernels", models, str(capability), dtype],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -173,26 +176,41 @@ def test_every_kernel_compiles(capability, dtype):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {k["kernel"] for k in kernels} == {
-        "embed",
-        "project_qkv",
-        "attend",
-        "linear",
-        "normalize",
-        "pick",
-        "sample",
-    }
     assert [k for k in kernels if k["shared"] > SHARED_MEMORY[capability]] == []
-    tensor_cores = any(k["products"] for k in kernels)
-    assert not tensor_cores if dtype == "float32" else tensor_cores or capability < 80  # float32 is not TF32
+    return kernels
 
-    # What bit-identity across buckets rests on: an operation's tile shapes all multiply with the same
-    # instruction, and divide their sums among threads in the same way.
+
+def assert_tile_shapes_sum_alike(kernels):
+    """Bit-identity across buckets rests on this: the same instruction, and sums divided in the same way."""
     shapes = defaultdict(list)
     for kernel in kernels:
         shapes[kernel["job"]].append((kernel["products"], kernel["sums"]))
     assert any(len(ways) > 1 and ways[0][1] for ways in shapes.values())
     assert {job: ways for job, ways in shapes.items() if any(way != ways[0] for way in ways)} == {}
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [(c, d) for c in (75, 80, 90) for d in ("float32", "float16", "bfloat16") if (c, d) != (75, "bfloat16")],
+)
+def test_the_kernels_of_usual_models_compile(capability, dtype):
+    kernels = compiled("usual", capability, dtype)
+    assert {k["kernel"] for k in kernels} == USUAL_KERNELS
+    tensor_cores = any(k["products"] for k in kernels)
+    assert not tensor_cores if dtype == "float32" else tensor_cores or capability < 80  # float32 is not TF32
+    assert_tile_shapes_sum_alike(kernels)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (120, "bfloat16")])
+def test_every_operation_and_option_compiles_for_the_oldest_and_the_newest_chip(capability, dtype):
+    kernels = compiled("unusual", capability, dtype)
+    assert {k["kernel"] for k in kernels} == USUAL_KERNELS | {"group_choices", "expert_linear"}
+    assert_tile_shapes_sum_alike(kernels)
+
+
+def test_layers_that_look_alike_share_their_compiled_kernels():
+    """The second model is deeper than the first, and its further layers differ in their windows."""
+    assert {kernel["model"] for kernel in compiled("deep", 120, "bfloat16")} == {0}
 
 
 @needs_gpu

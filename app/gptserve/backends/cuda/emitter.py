@@ -155,12 +155,13 @@ class _Emitter:
         )  # fmt: skip
 
     def _linear(self, matmul: Matmul) -> Launch:
-        rows, residual = self._rows(matmul.target.kind), matmul.residual
-        product = self._product(matmul, rows)
+        kind, residual = matmul.target.kind, matmul.residual
+        product = self._product(matmul, self._rows(kind))
+        grid = ceil_div(self._rows(kind), product["ROWS"]), ceil_div(product["outputs"], product["COLUMNS"])
         return _launch(
-            linear.linear, (ceil_div(rows, product["ROWS"]), ceil_div(product["outputs"], product["COLUMNS"])),
-            count=self._count(matmul.target.kind), **product, **self._norm(matmul.norm), **self._result(matmul),
-            residual=residual and self._space.part(residual), residual_stride=residual and residual.buffer.width,
+            linear.linear, grid, count=self._count(kind), **product, **self._norm(matmul.norm),
+            **self._result(matmul), residual=residual and self._space.part(residual),
+            residual_stride=residual and residual.buffer.width,
         )  # fmt: skip
 
     def _project_qkv(self, matmul: Matmul, attend: Attend, head_gain: Tensor | None) -> Launch:

@@ -5,7 +5,7 @@ import triton.language as tl
 from gptserve.backends.cuda.language import Value, kernel
 from gptserve_model.graph.check import EXACT_INTEGERS
 
-PLACES = tl.constexpr(EXACT_INTEGERS)  # No group has more features.
+PLACES = tl.constexpr(EXACT_INTEGERS)  # No group has more features, and it is a power of two.
 
 
 @kernel
@@ -62,10 +62,10 @@ def ranking_key(x: Value, place: Value) -> Value:
     bits = x.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     ordered = tl.where(x != x, 0x7FFFFFFF, tl.where(bits < 0, -magnitude, magnitude))
-    return ordered.to(tl.int64) * PLACES + (PLACES - 1 - place)
+    return ordered.to(tl.int64) * PLACES + (~place & (PLACES - 1))
 
 
 @kernel
 def ranked_place(key: Value) -> Value:
     """The place that a `ranking_key` was made from, as a feature."""
-    return (PLACES - 1 - (key & (PLACES - 1))).to(tl.float32)
+    return (~key & (PLACES - 1)).to(tl.float32)

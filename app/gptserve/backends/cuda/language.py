@@ -38,4 +38,4 @@ def slot_of(blocks: Value, position: Value, sliding: Value) -> Value:
     """Where a position is in the main pool, or in the sliding pool if `sliding` is 1."""
     index = position // BLOCK_SIZE
     block = tl.load(blocks + index - sliding * (2 * index + 1))  # Sliding blocks are listed backwards.
-    return block.to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
+    return (block - index).to(tl.int64) * BLOCK_SIZE + position

@@ -1,4 +1,4 @@
-"""The KV pools on the device: one allocation, cut into each layer's keys and values and the lagged features."""
+"""The KV pools on the device: one allocation, cut into keys, values and lagged features."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ def block_bytes(cache: CacheShape, precision: torch.dtype) -> BlockBytes:
 
 
 class Pool:
-    """All that is kept of earlier tokens. It is never cleared, so a slot holds anything until it is written."""
+    """All that is kept of earlier tokens. A slot may hold anything until it is written."""
 
     def __init__(
         self, cache: CacheShape, capacity: Capacity, device: torch.device, precision: torch.dtype

@@ -56,7 +56,7 @@ GraphOperation = (
 
 
 class RowOperations:
-    """Makes values out of values. A model's numbers are formatted as numbers, and its strings are only keys."""
+    """Makes values out of values. A model's numbers are formatted as such, and its strings are only keys."""
 
     def __init__(self, writer: RowWriter, weights: PackedWeights, device: torch.device) -> None:
         self._writer, self._weights, self._device = writer, weights, device

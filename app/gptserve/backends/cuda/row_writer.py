@@ -28,7 +28,7 @@ LONGEST_RULE = 32
 
 
 class At(NamedTuple):
-    """The variables that say which features are wanted. An index may be out of range where the mask is off."""
+    """The variables that say which features are wanted. Where the mask is off, an index may be anything."""
 
     feature: str
     mask: str
