@@ -47,10 +47,10 @@ class RowValue:
 
 
 class Groups(NamedTuple):
-    """Some of the groups that a row is divided into, of which `lanes` members are taken at a time."""
+    """`at_once` of the groups that a row is divided into, whose members are taken `lanes` at a time."""
 
     at: At
-    count: int
+    at_once: int
     size: int
     lanes: int
 
@@ -161,7 +161,7 @@ class RowWriter:
 
     def accumulator(self, groups: Groups, initial: str, dtype: str, lanes: int) -> str:
         return self.source.variable(
-            f"tl.full(({self._tile.rows}, {groups.count}, {lanes}), {initial}, {dtype})"
+            f"tl.full(({self._tile.rows}, {groups.at_once}, {lanes}), {initial}, {dtype})"
         )
 
     @contextmanager
