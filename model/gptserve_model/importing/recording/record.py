@@ -41,6 +41,8 @@ def checked(lm: LanguageModule, raw: Graph, raw_weights: Weights) -> Recording:
         recording = Recording(raw, raw_weights, *check(lm, raw, raw_weights))
     except Mismatch as mismatch:
         place = first_difference(lm, raw, raw_weights, mismatch.tokens, mismatch.row, mismatch.position)
-        raise RecordingError(f"{mismatch}, first in {place}" if place else str(mismatch)) from None
+        raise RecordingError(
+            f"{mismatch}. The difference begins in {place}" if place else str(mismatch)
+        ) from None
     log.warning("Using the graph as it was traced, which is slower. This is a bug in gptserve: %s", problem)
     return recording

@@ -1,7 +1,7 @@
 """Decides whether a graph's log-probabilities are its module's, to within float32's rounding."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,18 +20,17 @@ CALIBRATION_TOKENS = 128
 MIN_TOKENS_FOR_A_MEDIAN = 32
 # Rounding is measured as the distance from the same graph in float64. For SmolLM2-135M its median is 2e-5,
 # and so is the median difference from the module. The worst of 2,048 positions is 30 times the median.
-TYPICAL_MARGIN, WORST_MARGIN, TAIL_MARGIN = 4, 16, 100
+TYPICAL_MARGIN, WORST_MARGIN, TAIL_MARGIN = 4, 8, 40
 MAX_ERROR = 0.02  # No amount of rounding excuses more.
 
 
 class Mismatch(RecordingError):
     """Tokens on which a graph and its module differ."""
 
-    def __init__(self, tokens: Tensor, row: int, position: int, error: float, allowed: float) -> None:
+    def __init__(self, tokens: Tensor, row: int, position: int, error: float) -> None:
         super().__init__(
             f"the recorded graph differs from the module from position {position:,} "
-            f"of {tokens.shape[1]:,} tokens (by up to {error:.1e} in a log-probability, "
-            f"where rounding explains {allowed:.1e})"
+            f"of {tokens.shape[1]:,} tokens, by up to {error:.1e} in a log-probability"
         )
         self.tokens, self.row, self.position = tokens, row, position
 
@@ -103,42 +102,36 @@ class _Comparison:
             raise RecordingError(
                 f"the module gives {list(logits.shape)} logits for {list(tokens.shape)} tokens"
             )
-        theirs = (logits[:, chunk] for chunk in self._chunks(tokens, tokens.shape[1]))
-        errors = _differences(self._logits(tokens, run, torch.float32, tokens.shape[1]), theirs)
-        del logits, theirs
-        self._judge(tokens, run, errors)
+        chunks = self._chunks(tokens)
+        interpreter = FollowingInterpreter(
+            self._graph, self._weights, tokens, rankings=run.rankings, module_shape=tokens.shape
+        )
+        errors = _differences(interpreter.logits_at(chunks), [logits[:, chunk] for chunk in chunks])
+        del logits
+        self._judge(interpreter, errors)
         return None
 
-    def _judge(self, tokens: Tensor, run: ObservedRun, errors: Tensor) -> None:
+    def _judge(self, interpreter: FollowingInterpreter, errors: Tensor) -> None:
         """Measuring the rounding is slow, so it is done only when, and only as far as, it could matter."""
+        tokens, worst = interpreter.tokens, errors.max().item()
         for length in sorted({min(CALIBRATION_TOKENS, tokens.shape[1]), tokens.shape[1]}):
-            if self._tolerance.exceeded_by(errors) and errors.max() <= MAX_ERROR:
-                single, double = (
-                    self._logits(tokens, run, d, length) for d in (torch.float32, torch.float64)
-                )
-                self._tolerance = self._tolerance.allowing(_differences(single, double))
+            if self._tolerance.exceeded_by(errors) and worst <= MAX_ERROR:
+                self._tolerance = self._tolerance.allowing(self._rounding(interpreter, tokens[:, :length]))
         if bound := self._tolerance.exceeded_by(errors):
             # A gross fault was not calibrated for, and rounding before it must not be taken for its start.
-            wrong = errors > (MAX_ERROR / 10 if errors.max() > MAX_ERROR else bound)
+            wrong = errors > (MAX_ERROR / 10 if worst > MAX_ERROR else bound)
             position, row = wrong.T.nonzero()[0].tolist()
-            raise Mismatch(tokens, row, position, errors.max().item(), bound)
-        self.error = max(self.error, errors.max().item())
+            raise Mismatch(tokens, row, position, worst)
+        self.error = max(self.error, worst)
 
-    def _logits(self, tokens: Tensor, run: ObservedRun, dtype: torch.dtype, length: int) -> Iterator[Tensor]:
-        """The graph's logits for the first `length` tokens, a chunk at a time."""
-        interpreter = FollowingInterpreter(
-            self._graph,
-            self._weights,
-            tokens[:, :length],
-            dtype=dtype,
-            rankings=run.rankings,
-            ranked=tokens.shape,
-        )
-        return interpreter.logits_at(self._chunks(tokens, length))
+    def _rounding(self, interpreter: FollowingInterpreter, tokens: Tensor) -> Tensor:
+        single = replace(interpreter, tokens=tokens, biased_by_position=True)
+        double = replace(interpreter, tokens=tokens, dtype=torch.float64)
+        return _differences(single.logits_at(self._chunks(tokens)), double.logits_at(self._chunks(tokens)))
 
-    def _chunks(self, tokens: Tensor, length: int) -> list[slice]:
+    def _chunks(self, tokens: Tensor) -> list[slice]:
         step = max(1, LOGITS_AT_ONCE // (len(tokens) * self._graph.vocab_size))
-        return [slice(start, start + step) for start in range(0, length, step)]
+        return [slice(start, start + step) for start in range(0, tokens.shape[1], step)]
 
 
 def _differences(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> Tensor:

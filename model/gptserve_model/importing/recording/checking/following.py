@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from gptserve_model.graph.attention import AttentionLayer
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import Route, View
 
@@ -22,11 +23,20 @@ class FollowingInterpreter(Interpreter):
 
     dtype: torch.dtype = torch.float32
     rankings: Sequence[Tensor] = ()  # These are the indices from every top-k of the module.
-    ranked: tuple[int, ...] = ()  # The module had [rows, tokens] ids, of which ours may be the start.
+    module_shape: tuple[int, ...] = ()  # The module had [rows, tokens] ids, of which ours may be the start.
+    biased_by_position: bool = False
+
+    def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Most authors of ALiBi add slope * position. The softmax is the same, but it rounds far more."""
+        bias = layer.distance_bias
+        if self.biased_by_position and bias is not None and bias.shape[1] > 1 and layer.sinks is None:
+            slopes = bias.diff().nan_to_num(0, 0, 0).median(-1, keepdim=True).values
+            layer = replace(layer, distance_bias=bias + slopes * self.module_shape[1])
+        return layer.attend(q, k, v)
 
     def _compute(self, index: int) -> Tensor:
         node, value = self.graph.nodes[index], super()._compute(index)
-        if not isinstance(node, Route) or value.ndim == 1:
+        if not isinstance(node, Route) or value.ndim <= self._tokens.ndim:
             return value
         scores = self._values[node.inputs[0]].unflatten(-1, (-1, node.size))
         ours = value.long().unflatten(-1, (-1, node.count))
@@ -38,10 +48,10 @@ class FollowingInterpreter(Interpreter):
 
     def _as_choices(self, ranking: Tensor, node: Route, groups: int) -> Tensor | None:
         """[rows, tokens, groups, count], if the ranking has the size of this route's."""
-        length, left_over = divmod(ranking.numel(), math.prod(self.ranked) * groups)
+        length, left_over = divmod(ranking.numel(), math.prod(self.module_shape) * groups)
         if left_over or length < node.count or ranking.max() >= node.size:
             return None
-        return ranking.reshape(*self.ranked, groups, length)[:, self._positions, :, : node.count]
+        return ranking.reshape(*self.module_shape, groups, length)[:, self._positions, :, : node.count]
 
     def _vector(self, view: View) -> Tensor:
         return super()._vector(view).to(self._tokens.device, self.dtype)

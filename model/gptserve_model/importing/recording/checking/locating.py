@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.checking.following import FollowingInterpreter
-from gptserve_model.importing.recording.checking.observing import ObservedRun, exact_products, tensors_in
+from gptserve_model.importing.recording.checking.observing import ObservedRun, exact_products
+from gptserve_model.importing.recording.checking.widening import tensors_in
 from gptserve_model.language_module import LanguageModule
 from gptserve_model.weights import Weights
 
@@ -30,8 +32,9 @@ class _KeepingInterpreter(FollowingInterpreter):
 
     def _compute(self, index: int) -> Tensor:
         value = super()._compute(index)
-        if value.ndim > 1:
-            self.kept[value.shape[-1]].append(value[self.token].to(torch.float32, copy=True))
+        self.kept[value.shape[-1]].append(
+            self._for_each_token(value)[self.token].to(torch.float32, copy=True)
+        )
         return value
 
 
@@ -43,7 +46,7 @@ def first_difference(
         run = ObservedRun(lm, tokens)
         crossings = _crossings(lm, run, tokens.shape, (row, position))
         interpreter = _KeepingInterpreter(
-            graph, weights, tokens[:, : position + 1], rankings=run.rankings, ranked=tokens.shape,
+            graph, weights, tokens[:, : position + 1], rankings=run.rankings, module_shape=tokens.shape,
             token=(row, position),
         )  # fmt: skip
         interpreter.run([graph.hidden])
@@ -69,7 +72,8 @@ def _crossings(
     def note(values: Any) -> None:
         x = next(iter(tensors_in(values)), None)
         if x is not None and x.is_floating_point() and x.shape[:-1] == shape and run.depends_on_tokens(x):
-            crossings.append((running[-1], x[token].to(torch.float32, copy=True)))
+            with _disable_current_modes():
+                crossings.append((running[-1], run.widening.exact(x)[token].to(torch.float32, copy=True)))
 
     def enter(name: str, module: nn.Module, args: Any) -> None:
         note(args)

@@ -10,10 +10,10 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gptserve_model.importing.recording.tracing.values import mapped
+from gptserve_model.importing.recording.calling import left_as_found, plain_torch
+from gptserve_model.importing.recording.checking.widening import Widening, tensors_in
 from gptserve_model.language_module import LanguageModule
 
-HALF_PRECISIONS = (torch.bfloat16, torch.float16)
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isin"}
 RANKINGS = {"topk", "sort", "max", "min", "argmax", "argmin"}
 MAX_COMPARED_IDS = 16  # A larger tensor is a table, and not a list of special tokens.
@@ -31,6 +31,7 @@ class ObservedRun(TorchDispatchMode):
         self._lm, self._tokens = lm, tokens.clone()  # Some modules write into their input.
         self._from_tokens: WeakSet[UntypedStorage] = WeakSet([self._tokens.untyped_storage()])
         self._from_parameters = WeakSet(parameter.untyped_storage() for parameter in lm.module.parameters())
+        self.widening = Widening()
         self.compared_ids: set[int] = set()  # The module compared its tokens with these.
         self.rankings: list[Tensor] = []  # These are the indices that each top-k gave.
 
@@ -39,8 +40,9 @@ class ObservedRun(TorchDispatchMode):
         return False  # torch would otherwise import its compiler, which takes seconds.
 
     def logits(self) -> Tensor:
-        with torch.no_grad(), self:
-            return self._lm.logits(self._tokens)[..., : self._lm.vocab_size]
+        with left_as_found(self._lm.module), plain_torch(), torch.no_grad(), self:
+            logits = self._lm.logits(self._tokens)
+        return self.widening.exact(logits)[..., : self._lm.vocab_size]
 
     def depends_on_tokens(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._from_tokens
@@ -55,11 +57,7 @@ class ObservedRun(TorchDispatchMode):
         ]
         if not origins or func.is_view:
             return func(*args, **kwargs)
-        written = 1 if func._schema.is_mutable else 0
-        args = (*args[:written], *mapped(Tensor, _widened, args[written:]))
-        if kwargs.get("dtype") in HALF_PRECISIONS:
-            kwargs = kwargs | {"dtype": torch.float32}
-        result = func(*args, **kwargs)
+        result = self.widening.call(func, args, kwargs)
         origins[0].update(_storages(result))
         if origins[0] is self._from_tokens:
             self._note(func.overloadpacket.__name__, args, result)
@@ -74,18 +72,8 @@ class ObservedRun(TorchDispatchMode):
                     self.compared_ids.update(other.long().flatten().tolist())
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    mapped(Tensor, tensors.append, values)
-    return tensors
-
-
 def _storages(values: Any) -> list[UntypedStorage]:
     return [x.untyped_storage() for x in tensors_in(values) if x.layout == torch.strided]
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in HALF_PRECISIONS else x
 
 
 @contextmanager

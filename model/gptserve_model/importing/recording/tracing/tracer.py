@@ -10,20 +10,14 @@
 Parameters and activations are never rounded to half precision. A constant keeps its author's rounding.
 """
 
-import copy
-import sys
 import traceback
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
 
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.graph import Graph
+from gptserve_model.importing.recording.calling import left_as_found, plain_torch
 from gptserve_model.importing.recording.tracing.dispatch import Dispatcher
-from gptserve_model.importing.recording.tracing.flex import plain_flex_attention
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 from gptserve_model.importing.recording.tracing.translator import Translator
 from gptserve_model.importing.recording.tracing.values import Site, Source, Value, is_authors
@@ -61,45 +55,13 @@ def _forward(lm: LanguageModule, tape: Tape, ids: Source) -> Value:
     matrices = sum(len(weight) if weight.ndim > 2 else 1 for weight in lm.module.parameters())
     dispatcher = Dispatcher(tape, SPARE_CALLS + CALLS_PER_MATRIX * matrices)
     # In inference mode, torch hands over operations such as attention and dropout before it splits them.
-    with _left_as_found(lm.module), _plain_torch(), torch.inference_mode(), dispatcher:
+    with left_as_found(lm.module), plain_torch(), torch.inference_mode(), dispatcher:
         logits = lm.logits(LazyTensor.of(ids))
         if logits.shape[:-1] != ids.shape or logits.shape[-1] < lm.vocab_size:
             raise RecordingError(
                 f"the module gives logits of shape {list(logits.shape)} for {lm.context:,} tokens"
             )
         return tape.value(logits[0, :, : lm.vocab_size])
-
-
-@contextmanager
-def _left_as_found(module: nn.Module) -> Iterator[None]:
-    """Undo what the forward pass stores on the module, such as a cache of angles."""
-    holders = [vars(part) for part in module.modules()]
-    holders += [
-        held for attributes in holders for held in attributes.values() if isinstance(held, dict | list)
-    ]
-    saved = [copy.copy(holder) for holder in holders]
-    try:
-        yield
-    finally:
-        for holder, contents in zip(holders, saved, strict=True):
-            if isinstance(holder, list):
-                holder[:] = contents
-            else:
-                holder.clear()
-                holder.update(contents)
-
-
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Turn off what would hide the operations: fused encoder layers and compiled functions."""
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(plain_flex_attention())
-        yield
 
 
 def _site_of(error: Exception, tape: Tape) -> Site:

@@ -1,0 +1,44 @@
+"""The conditions under which the recorder calls a module, both to trace it and to check it."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from gptserve_model.importing.recording.flex import plain_flex_attention
+
+
+@contextmanager
+def left_as_found(module: nn.Module) -> Iterator[None]:
+    """Undo what the forward pass stores on the module, such as a cache of angles."""
+    holders = [vars(part) for part in module.modules()]
+    holders += [
+        held for attributes in holders for held in attributes.values() if isinstance(held, dict | list)
+    ]
+    saved = [copy.copy(holder) for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, contents in zip(holders, saved, strict=True):
+            if isinstance(holder, list):
+                holder[:] = contents
+            else:
+                holder.clear()
+                holder.update(contents)
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Turn off what would hide the operations: fused encoder layers and compiled functions."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(plain_flex_attention())
+        yield
