@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from gptserve_model.importing.recording.flex import plain_flex_attention
 @contextmanager
 def left_as_found(module: nn.Module) -> Iterator[None]:
     """Undo what the forward pass stores on the module, such as a cache of angles."""
-    holders = [vars(part) for part in module.modules()]
+    holders: list[Any] = [vars(part) for part in module.modules()]
     holders += [
         held for attributes in holders for held in attributes.values() if isinstance(held, dict | list)
     ]
