@@ -110,3 +110,13 @@ class GenerationDefaults(BaseModel):
     on_context_full: OnContextFull = "slide"
     chat_template: str | None = None
     chat_tokens: dict[str, str] = {}  # what the template calls bos_token, eos_token and so on
+
+
+class Origin(BaseModel):
+    """The settings of the Hugging Face folder that a model was recorded from, which an export needs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any] = {}
+    tokenizer_config: dict[str, Any] = {}  # These are only the settings that a tokenizer.json cannot hold.

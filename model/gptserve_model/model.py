@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.config import GenerationDefaults, ModelConfig, Origin
 from gptserve_model.errors import ModelError
 from gptserve_model.from_config import graph_of
 from gptserve_model.graph.cost import TokenCost, token_cost
@@ -63,6 +63,7 @@ class Model:
     weights: Weights
     tokenizer: Tokenizer | None
     defaults: GenerationDefaults
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.architecture, ModelConfig):

@@ -13,7 +13,7 @@ def run(
     model: Annotated[str, typer.Argument(help="A checkpoint, or shakespeare.")],
     out: Annotated[Path, typer.Option(help="The folder to make.")],
 ) -> None:
-    """Write a llama or gpt2 model as a Hugging Face folder, which transformers loads."""
+    """Write a model that gptserve trained or fine-tuned as a Hugging Face folder, for transformers."""
     from gptserve_model.formats.huggingface.exporting import export_folder
     from gptserve_model.loading import load_without_options
     from gptserve_model.storage.files import writing

@@ -24,14 +24,14 @@ def run(
 ) -> None:
     """Save a model that other code trained as a gptserve checkpoint, which then needs no options."""
     from gptserve_model.formats.checkpoint import save_checkpoint
-    from gptserve_model.loading import load_model, model_files
+    from gptserve_model.loading import load_model, model_files, with_graph
     from gptserve_model.storage.outputs import claim_checkpoint, refuse_existing
 
     inputs = [path for name in [checkpoint, *_named_files(importing)] for path in model_files(name)]
     with claim_checkpoint(out, inputs):
         if not overwrite:
             refuse_existing(out)
-        save_checkpoint(load_model(checkpoint, importing), out)
+        save_checkpoint(with_graph(load_model(checkpoint, importing)), out)
     log.info("Saved %s", out)
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.config import GenerationDefaults, ModelConfig, Origin
 from gptserve_model.errors import ModelError, describe, first_problem, printable
 from gptserve_model.graph.check import GraphError
 from gptserve_model.graph.graph import Graph
@@ -19,7 +19,7 @@ from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights
 
 FORMATS = CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
-GGUF_ADVICE = "GGUF, which gptserve does not read; give the model that it was made from"
+GGUF_MAGIC = b"GGUF"
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -45,7 +45,8 @@ def model_metadata(model: Model) -> dict[str, str]:
         architecture = {"config": model.architecture.model_dump_json()}
     else:
         architecture = {"graph": _graph_schema().dump_json(model.architecture).decode()}
-    return architecture | text_metadata(model.tokenizer, model.defaults)
+    origin = {"origin": model.origin.model_dump_json()} if model.origin else {}
+    return architecture | origin | text_metadata(model.tokenizer, model.defaults)
 
 
 def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
@@ -73,6 +74,11 @@ def is_checkpoint(path: Path) -> bool:
         return False
 
 
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
 def load_checkpoint(path: Path) -> Model:
     """The model in a checkpoint, which takes its name from the file's."""
     # The file is not mapped, because another program may rewrite it while it is being loaded.
@@ -88,7 +94,8 @@ def model_from(name: str, weights: Weights, metadata: dict[str, str]) -> Model:
     """The inverse of `model_metadata`."""
     graph, config = metadata.get("graph"), metadata.get("config", "")
     architecture = _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
-    return Model(name, architecture, weights, *text_parts_from(metadata))
+    origin = _parse(Origin, metadata["origin"]) if "origin" in metadata else None
+    return Model(name, architecture, weights, *text_parts_from(metadata), origin)
 
 
 def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:
@@ -139,5 +146,5 @@ def refuse_placeholder(path: Path) -> None:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path.name} is a Git LFS pointer; fetch the real file with `git lfs pull`")
-    if start.startswith(b"GGUF"):
-        raise ModelError(f"{path.name} is {GGUF_ADVICE}")
+    if start.startswith(GGUF_MAGIC):
+        raise ModelError(f"{path.name} is GGUF, which is read only as a model of its own")

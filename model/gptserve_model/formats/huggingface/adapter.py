@@ -9,6 +9,7 @@ import torch
 from gptserve_model.config import SIZE_LIMITS
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.folder import ADAPTER_CONFIG, ModelFolder
+from gptserve_model.formats.huggingface.probing import check_same_logits, probe_ids, their_logits
 from gptserve_model.formats.huggingface.weights import TheirModel, read_tensors
 
 if TYPE_CHECKING:  # peft is an extra.
@@ -18,7 +19,7 @@ if TYPE_CHECKING:  # peft is an extra.
 METHODS = ["LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS"]
 # With the first, peft would import whichever module the file names. The others cannot be merged.
 UNSUPPORTED = ["megatron_config", "layer_replication", "alora_invocation_tokens"]
-SAVED_EMBEDDING = re.compile(r".*\.(embed_tokens|wte)(\.token_adapter)?(\.base_layer)?\.weight")
+SAVED_WHOLE = r"(\.token_adapter)?(\.base_layer)?\.weight"  # This follows the name of a module.
 
 
 def read_adapter_config(folder: ModelFolder) -> "PeftConfig":
@@ -42,14 +43,23 @@ def read_adapter_config(folder: ModelFolder) -> "PeftConfig":
     return config
 
 
-def attach_adapter(module: TheirModel, folder: ModelFolder, config: "PeftConfig") -> "PeftModel":
-    """`module` in float32 with the adapter on it: merged in 16 bits, much of the change would round away."""
+def with_adapter(module: TheirModel, folder: ModelFolder, context: int) -> TheirModel:
+    """`module` with the adapter merged in. It must be float32, or much of the change would round away."""
+    adapted = _attach(module, folder, read_adapter_config(folder))
+    ids = probe_ids(module.config.get_text_config(decoder=True).vocab_size, context)
+    expected = their_logits(adapted, ids)
+    module = _merge(adapted)
+    check_same_logits(their_logits(module, ids), expected, "merging the adapter changes what it computes")
+    return module
+
+
+def _attach(module: TheirModel, folder: ModelFolder, config: "PeftConfig") -> "PeftModel":
     from peft import PeftModel
 
-    module.float()
+    embedding = next(name for name, part in module.named_modules() if part is module.get_input_embeddings())
     for name, tensor in read_tensors(folder.adapter_weights()).items():
-        if SAVED_EMBEDDING.fullmatch(name):  # Its author may have added tokens.
-            _resize_vocabulary(module, len(tensor))
+        if re.fullmatch(rf".*\.{re.escape(embedding)}{SAVED_WHOLE}", name):
+            _resize_vocabulary(module, len(tensor))  # Its author may have added tokens.
     adapted = PeftModel(module, config)
     report = adapted.load_adapter(str(folder.path), "default", torch_device="cpu")
     # With the embedding, peft saves a second copy of a module that was trained whole, and never reads it.
@@ -60,7 +70,7 @@ def attach_adapter(module: TheirModel, folder: ModelFolder, config: "PeftConfig"
     return adapted.eval()
 
 
-def merge_adapter(adapted: "PeftModel") -> TheirModel:
+def _merge(adapted: "PeftModel") -> TheirModel:
     # A change to the embedding must not reach a head that is tied to it, nor the other way round.
     seen = set()
     for part in adapted.modules():
@@ -69,8 +79,11 @@ def merge_adapter(adapted: "PeftModel") -> TheirModel:
                 setattr(part, name, torch.nn.Parameter(parameter.clone()))
             seen.add(parameter)
     module = adapted.merge_and_unload()
-    if module.get_output_embeddings().weight[-1].isnan().all():
+    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+    if head.weight[-1].isnan().all():
         raise ModelError("the adapter adds tokens to the embedding, but has no rows for them in lm_head")
+    if torch.equal(embedding.weight, head.weight):
+        head.weight = embedding.weight
     return module
 
 

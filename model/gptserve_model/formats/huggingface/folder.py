@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from gptserve_model.errors import ModelError
-from gptserve_model.formats.checkpoint import GGUF_ADVICE, refuse_placeholder
+from gptserve_model.formats.checkpoint import refuse_placeholder
 from gptserve_model.formats.huggingface.hub import HUB_NAME, download_first, download_snapshot, list_files
 from gptserve_model.storage.files import file_stamp, read_json
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 VOCABULARIES = ["tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tokenizer.model*", "tekken.json"]
 # All that a conversion reads, but for the weights.
 SMALL_FILES = [
-    CONFIG, ADAPTER_CONFIG, "generation_config.json", *VOCABULARIES, "tokenizer*.json", "merges.txt",
+    CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, *VOCABULARIES, "tokenizer*.json", "merges.txt",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*",
 ]  # fmt: skip
 WEIGHT_FILES = ["*.safetensors", "*.bin", "*.index.json"]
@@ -23,6 +23,7 @@ MODEL_WEIGHTS = [
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 ]  # fmt: skip
 ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
+GGUF_SUFFIX = ".gguf"
 
 
 def is_model_folder(path: Path) -> bool:
@@ -134,6 +135,7 @@ class ModelFolder:
 
     def _lacks(self, problem: str) -> ModelError:
         names = list_files(self.hub_name) if self.hub_name else [path.name for path in self.path.iterdir()]
-        if any(name.lower().endswith(".gguf") for name in names):
-            problem = f"its weights are {GGUF_ADVICE}"
+        if files := sorted(name for name in names if name.lower().endswith(GGUF_SUFFIX)):
+            problem = f"its weights are GGUF, so name the file, as in {self.identity}/{files[0]}"
+            problem += f" (it also has {', '.join(files[1:]):.400})" if files[1:] else ""
         return ModelError(problem)

@@ -83,13 +83,13 @@ def convert_object(theirs: object, rows: int) -> tuple[Tokenizer, GenerationDefa
     """A tokenizer that the caller has loaded, with its special tokens and chat template."""
     if not isinstance(theirs, TheirTokenizer):
         raise _not_convertible(type(theirs).__name__)
-    return convert_tokenizer(theirs, rows), _defaults([], theirs, rows)
+    return convert_tokenizer(theirs, rows), defaults_from([], theirs, rows)
 
 
 def with_models_defaults(defaults: GenerationDefaults, model: Any, rows: int) -> GenerationDefaults:
     """Adds what a loaded transformers model says of itself, so that it behaves as its folder would."""
     configs = [getattr(model, name, None) for name in ("generation_config", "config")]
-    own = _defaults([config.to_dict() for config in configs if config is not None], None, rows)
+    own = defaults_from([config.to_dict() for config in configs if config is not None], None, rows)
     ends = {
         "bos_id": defaults.bos_id if own.bos_id is None else own.bos_id,
         "eos_ids": tuple(dict.fromkeys([*own.eos_ids, *defaults.eos_ids])),
@@ -98,11 +98,7 @@ def with_models_defaults(defaults: GenerationDefaults, model: Any, rows: int) ->
     return defaults.model_copy(update=ends)
 
 
-def read_defaults(folder: ModelFolder, theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
-    return _defaults([folder.settings("generation_config.json"), folder.settings(CONFIG)], theirs, rows)
-
-
-def _defaults(sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
+def defaults_from(sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
     def ids(key: str) -> list[int]:
         """The model's ids for a special token, then the tokenizer's, which a fine-tune may change alone."""
         named: Any = next((source[key] for source in sources if source.get(key) is not None), [])

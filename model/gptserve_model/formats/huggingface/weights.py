@@ -1,62 +1,54 @@
-"""Weights between Hugging Face's files, transformers' modules and our own layout."""
+"""From the tensors in Hugging Face's files to a module of transformers, and back to their precision."""
 
-import math
+import copy
 import pickle
 import re
-from functools import reduce
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
-from gptserve_model.config import ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import read_safetensors, refuse_placeholder
-from gptserve_model.formats.huggingface.config import FAMILIES
-from gptserve_model.weights import PRECISIONS, Weights, weight_shapes
+from gptserve_model.weights import PRECISIONS, Weights
 
 # One of transformers' models. Its own annotations leave out nearly all that is used here.
 TheirModel = Any
 
-# Our name for a module, and theirs. Several of theirs are joined by rows.
-GPT2_MODULES = {
-    "embedding": ["wte"],
-    "positions": ["wpe"],
-    "attention_norm": ["ln_1"],
-    "qkv": ["attn.c_attn"],
-    "attention_out": ["attn.c_proj"],
-    "mlp_norm": ["ln_2"],
-    "mlp_in": ["mlp.c_fc"],
-    "mlp_out": ["mlp.c_proj"],
-    "final_norm": ["ln_f"],
-    "head": ["lm_head"],
-}
-LLAMA_MODULES = {
-    "embedding": ["embed_tokens"],
-    "attention_norm": ["input_layernorm"],
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "query_norm": ["self_attn.q_norm"],
-    "key_norm": ["self_attn.k_norm"],
-    "attention_out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "mlp_in": ["mlp.gate_proj", "mlp.up_proj"],
-    "mlp_out": ["mlp.down_proj"],
-    "final_norm": ["norm"],
-    "head": ["lm_head"],
-}
+# Older releases saved these masks and tables, which are now computed.
+BUFFERS = re.compile(r".*\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)")
 BASE_MODEL_PREFIX = re.compile(r"^(transformer|model)\.")
-BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+ATTENTION_CAP = re.compile(r"att(n|ention)\w*_soft_?cap\w*")
 # transformers allocates whatever is missing before it reports it. Up to this many times the stored size,
 # that is affordable, and its report names the tensor.
 MOST_NEEDED_PER_STORED = 3
 
 
-def their_names(ours: str, gpt2: bool) -> list[str]:
-    """The tensors that make up one of ours, without the prefix of their base model."""
-    *layer, module, kind = ours.split(".")
-    prefix = f"{'h' if gpt2 else 'layers'}.{layer[1]}." if layer else ""
-    return [f"{prefix}{part}.{kind}" for part in (GPT2_MODULES if gpt2 else LLAMA_MODULES)[module]]
+class Precisions:
+    """Remembers how a model's tensors were stored, while they are held in float32."""
+
+    def __init__(self, by_name: dict[str, torch.dtype], usual: torch.dtype) -> None:
+        self._by_name, self._usual = by_name, usual
+
+    @classmethod
+    def of(cls, tensors: Weights) -> "Precisions":
+        """transformers renames and joins some tensors, and those get the precision that most elements had."""
+        floats = {_unprefixed(name): tensor for name, tensor in tensors.items() if tensor.dtype in PRECISIONS}
+        elements = Counter({torch.float32: 0})
+        for tensor in floats.values():
+            elements[tensor.dtype] += tensor.numel()
+        return cls({name: tensor.dtype for name, tensor in floats.items()}, elements.most_common(1)[0][0])
+
+    def restore(self, name: str, tensor: Tensor) -> Tensor:
+        """In its stored precision, unless that would round it, as it would an adapter's change."""
+        stored = self._by_name.get(_unprefixed(name), self._usual)
+        if stored.itemsize >= tensor.itemsize:
+            return tensor
+        narrow = tensor.to(stored)
+        return narrow if torch.equal(narrow, tensor) else tensor
 
 
 def read_tensors(files: list[Path]) -> Weights:
@@ -84,72 +76,67 @@ def _unpickle(file: Path) -> Weights:
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
-def build_module(theirs: transformers.PreTrainedConfig, config: ModelConfig, tensors: Weights) -> TheirModel:
-    """transformers' model, with every weight from `tensors`.
+def build_module(config: transformers.PreTrainedConfig, tensors: Weights) -> TheirModel:
+    """transformers' model in float32, with every weight from `tensors`, which is emptied.
 
     It is given tensors and never the folder, where it would also look for adapters and code.
     """
-    needed = sum(math.prod(shape) for shape in weight_shapes(config).values())
-    stored = sum(tensor.numel() for tensor in tensors.values())
-    if needed > MOST_NEEDED_PER_STORED * stored:
-        raise ModelError(f"config.json calls for {needed:,} parameters, but the weights hold {stored:,}")
-    precisions = {t.dtype for name, t in tensors.items() if t.dtype in PRECISIONS and not BUFFERS.match(name)}
-    model_class: type[TheirModel] = getattr(transformers, FAMILIES[theirs.model_type])
-    module, report = model_class.from_pretrained(
-        None,
-        config=theirs,
-        state_dict=tensors,
-        dtype=reduce(torch.promote_types, precisions or {torch.float32}),
-        attn_implementation="sdpa",
-        use_kernels=False,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
+    outline = outline_of(config, sum(tensor.numel() for tensor in tensors.values()))
+    for name in tensors:  # One at a time, so that the model is never held in both precisions.
+        if tensors[name].dtype in PRECISIONS:
+            tensors[name] = tensors[name].float()
+        elif tensors[name].itemsize == 1 and tensors[name].ndim > 1 and not BUFFERS.fullmatch(name):
+            raise ModelError(f"tensor {name!r} is {tensors[name].dtype}; quantised weights are not supported")
+    module, report = type(outline).from_pretrained(
+        None, config=outline.config, state_dict=tensors, **loading_options(outline.config)
     )
-    # transformers goes on with random values in place of these.
-    unexpected = sorted(name for name in report["unexpected_keys"] if not BUFFERS.fullmatch(name))
+    tensors.clear()
+    check_report(module, report)
+    return module
+
+
+def outline_of(config: transformers.PreTrainedConfig, stored: int) -> TheirModel:
+    """The model with no values, if `stored` parameters could fill it. A multimodal one may be only its text."""
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if (needed := outline.num_parameters()) > MOST_NEEDED_PER_STORED * stored:
+        raise ModelError(f"its config calls for {needed:,} parameters, but the weights hold {stored:,}")
+    return outline
+
+
+def loading_options(config: transformers.PreTrainedConfig) -> dict[str, Any]:
+    """What `from_pretrained` is told, so that it computes the model in plain torch and says what it lacks."""
+    # Fused attention takes less memory, but transformers leaves the soft cap on the scores out of it.
+    settings = config.get_text_config(decoder=True).to_dict()
+    is_capped = any(ATTENTION_CAP.fullmatch(name) and value for name, value in settings.items())
+    return {
+        "dtype": torch.float32,
+        "attn_implementation": "eager" if is_capped else None,
+        "use_kernels": False,
+        "ignore_mismatched_sizes": True,
+        "output_loading_info": True,
+    }
+
+
+def check_report(module: TheirModel, report: dict[str, Any]) -> None:
+    """Refuses the tensors in whose place transformers goes on with random values, or with none."""
+    computed = {name for name, _ in module.named_buffers()}
+    unexpected = sorted(name for name in {*report["unexpected_keys"]} - computed if not BUFFERS.fullmatch(name))
     if missing := [name for name in module.state_dict() if name in report["missing_keys"]]:
         hint = f"; the weights have names such as {unexpected[0]!r}" if unexpected else ""
         raise ModelError(f"tensor {missing[0]!r} is missing{hint}")
     if mismatched := report["mismatched_keys"]:
         name, found, wanted = min(mismatched)
         raise ModelError(f"tensor {name!r} is {tuple(found)}, but config.json needs {tuple(wanted)}")
+
+    def part_of(name: str) -> str:
+        return name.removeprefix(f"{module.base_model_prefix}.").partition(".")[0]
+
     # A head for another task does no harm, but a further layer or bias means that the config is wrong.
-    parts = {_unprefixed(name).partition(".")[0] for name in module.state_dict()}
+    parts = set(map(part_of, module.state_dict()))
     for name in unexpected:
-        if _unprefixed(name).partition(".")[0] in parts:
+        if part_of(name) in parts:
             raise ModelError(f"tensor {name!r} has no place in the model that config.json describes")
-    return module
-
-
-def precisions_of(tensors: Weights) -> dict[str, torch.dtype]:
-    return {_unprefixed(name): tensor.dtype for name, tensor in tensors.items()}
-
-
-def take_weights(
-    module: TheirModel, config: ModelConfig, stored: dict[str, torch.dtype]
-) -> tuple[ModelConfig, Weights]:
-    """Empties `module` into our layout, so that the model is never held twice."""
-    gpt2, embedding = module.config.model_type == "gpt2", module.get_input_embeddings().weight
-    # An adapter may have added tokens, and a head that was saved or trained apart is no longer tied.
-    tied = config.tied and torch.equal(embedding, module.get_output_embeddings().weight)
-    config = config.model_copy(update={"tied": tied, "vocab_size": len(embedding)})
-    theirs: Weights = {_unprefixed(name): tensor for name, tensor in module.state_dict().items()}
-    module.to("meta")
-
-    def take(name: str) -> torch.Tensor:
-        """In its stored precision, unless that would round an adapter's change."""
-        tensor = theirs.pop(name)
-        as_stored = tensor.to(stored.get(name, tensor.dtype))
-        return as_stored if as_stored is tensor or torch.equal(as_stored.to(tensor.dtype), tensor) else tensor
-
-    weights = {}
-    for ours in weight_shapes(config):
-        tensor = torch.cat([take(name) for name in their_names(ours, gpt2)])
-        # GPT-2's layers are [inputs, outputs].
-        weights[ours] = (
-            tensor.t().contiguous() if gpt2 and ours.startswith("layers.") else tensor.contiguous()
-        )
-    return config, weights
 
 
 def _unprefixed(name: str) -> str:

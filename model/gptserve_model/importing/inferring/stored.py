@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from gptserve_model.formats.huggingface.config import ACTIVATIONS
+from gptserve_model.formats.huggingface.usual_classes import ACTIVATIONS
 from gptserve_model.formats.torch_files import Saved
 from gptserve_model.importing.inferring.names import meaning
 
