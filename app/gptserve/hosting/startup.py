@@ -43,7 +43,7 @@ def start_engine(
     if isinstance(source, LiveModule):
         model = source.load(record=settings.backend != "module")
     else:
-        model = load_model(source, importing)
+        model = load_model(source, importing, record=settings.backend != "module")
     trim_heap()
     info = replace(model.info, name=name or model.name)
     parameters, runner = model.parameters, create_runner(model, settings)

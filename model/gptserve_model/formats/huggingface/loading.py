@@ -31,7 +31,9 @@ class CachedConversion:
         """What was made of the files as they are now."""
         return self._cache.get(self._state())
 
-    def make(self, convert: Callable[[], Result], contents_of: Callable[[Result], Contents] | None = None) -> Result:
+    def make(
+        self, convert: Callable[[], Result], contents_of: Callable[[Result], Contents] | None = None
+    ) -> Result:
         """Converts the files, again if they change meanwhile, and stores the result if it is told how."""
         for _ in range(READ_ATTEMPTS):
             before = self._state()

@@ -79,7 +79,9 @@ def pretrained_of(
     with failing_as("the tokenizer cannot be read"):
         tokenizer = None if theirs is None else convert_tokenizer(theirs, rows)
     defaults = defaults_from(sources, theirs, rows)
-    return Pretrained(module, _context(module), precisions, tokenizer, defaults, _origin(module, theirs, sources[0]))
+    return Pretrained(
+        module, _context(module), precisions, tokenizer, defaults, _origin(module, theirs, sources[0])
+    )
 
 
 def read_text_parts(folder: ModelFolder) -> tuple[Tokenizer, GenerationDefaults]:

@@ -98,7 +98,9 @@ def with_models_defaults(defaults: GenerationDefaults, model: Any, rows: int) ->
     return defaults.model_copy(update=ends)
 
 
-def defaults_from(sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int) -> GenerationDefaults:
+def defaults_from(
+    sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int
+) -> GenerationDefaults:
     def ids(key: str) -> list[int]:
         """The model's ids for a special token, then the tokenizer's, which a fine-tune may change alone."""
         named: Any = next((source[key] for source in sources if source.get(key) is not None), [])

@@ -72,7 +72,9 @@ def _nearest(config: ModelConfig) -> ModelConfig:
     }  # fmt: skip
     if config.positions == "rotary":
         fixed |= {"norm": "rmsnorm", "gated": True, "norm_bias": False}
-        fixed |= dict.fromkeys(["qkv_bias", "attention_out_bias"], config.qkv_bias or config.attention_out_bias)
+        fixed |= dict.fromkeys(
+            ["qkv_bias", "attention_out_bias"], config.qkv_bias or config.attention_out_bias
+        )
         fixed["mlp_bias"] = config.mlp_bias and not config.qk_norm
     else:
         fixed |= {"norm": "layernorm", "gated": False, "positions": "learned", "qk_norm": False}

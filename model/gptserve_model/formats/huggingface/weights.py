@@ -98,7 +98,9 @@ def build_module(config: transformers.PreTrainedConfig, tensors: Weights) -> The
 def outline_of(config: transformers.PreTrainedConfig, stored: int) -> TheirModel:
     """The model with no values, if `stored` parameters could fill it. A multimodal one may be only its text."""
     with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        outline = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=False
+        )
     if (needed := outline.num_parameters()) > MOST_NEEDED_PER_STORED * stored:
         raise ModelError(f"its config calls for {needed:,} parameters, but the weights hold {stored:,}")
     return outline
@@ -121,7 +123,9 @@ def loading_options(config: transformers.PreTrainedConfig) -> dict[str, Any]:
 def check_report(module: TheirModel, report: dict[str, Any]) -> None:
     """Refuses the tensors in whose place transformers goes on with random values, or with none."""
     computed = {name for name, _ in module.named_buffers()}
-    unexpected = sorted(name for name in {*report["unexpected_keys"]} - computed if not BUFFERS.fullmatch(name))
+    unexpected = sorted(
+        name for name in {*report["unexpected_keys"]} - computed if not BUFFERS.fullmatch(name)
+    )
     if missing := [name for name in module.state_dict() if name in report["missing_keys"]]:
         hint = f"; the weights have names such as {unexpected[0]!r}" if unexpected else ""
         raise ModelError(f"tensor {missing[0]!r} is missing{hint}")

@@ -21,7 +21,12 @@ if TYPE_CHECKING:  # A start from the cache does not import transformers, so the
 log = logging.getLogger(__name__)
 
 NO_GRAPH = "no_graph"  # An entry with this key holds nothing but the reason why recording failed.
-RECORDER = ("graph/*.py", "importing/modules/*.py", "importing/pretrained/*.py", "importing/recording/**/*.py")
+RECORDER = (
+    "graph/*.py",
+    "importing/modules/*.py",
+    "importing/pretrained/*.py",
+    "importing/recording/**/*.py",
+)
 
 
 def load_folder(source: str, name: str, record: bool = True) -> Model | ModuleModel:
