@@ -93,7 +93,7 @@ def try_family(family: str, options: argparse.Namespace) -> tuple[str, str, bool
     with tempfile.TemporaryDirectory() as folder:
         try:
             with time_limit(options.seconds):
-                theirs = tiny_family(family, attn_implementation="eager")
+                theirs = tiny_family(family)
                 their_log_probabilities(theirs, CONTEXT - 2, 2)
                 theirs.save_pretrained(folder)
         except (Exception, OutOfTime) as error:

@@ -62,46 +62,42 @@ def test_a_sharded_folder(tmp_path):
 
 
 def test_rope_options_as_transformers_4_wrote_them(tmp_path):
-    save_tiny("linear rope", tmp_path)
-    expected = load_model(tmp_path).config
+    theirs = save_tiny("linear rope", tmp_path)
     edit_json(
         tmp_path / "config.json",
         rope_parameters=None,
         rope_theta=1000,
         rope_scaling={"type": "linear", "factor": 2},
     )
-    assert load_model(tmp_path).config == expected
+    assert_same_logits(theirs, load_model(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("llama", {"model_type": "mixtral"}, "model_type = 'mixtral'"),
-        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_scaling.rope_type = 'yarn'"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"is_causal": False}, "is_causal"),
-        ("llama", {"sliding_window": 16}, "sliding_window"),
+        ("gpt2", {"is_encoder_decoder": True}, "is_encoder_decoder"),
+        ("llama", {"model_type": "t5"}, "model_type = 't5', which is no causal language model"),
+        ("llama", {"model_type": ["llama"]}, "no causal language model"),
+        ("llama", {"hidden_act": "swoosh"}, "swoosh"),
+        ("llama", {"is_causal": False}, "is not causal"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("llama", {"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ("llama", {"intermediate_size": 96}, r"down_proj.weight' is \(48, 80\)"),
         ("llama", {"hidden_size": 2**16, "head_dim": 2**14}, "calls for .* parameters"),
         ("llama", {"max_position_embeddings": 2**31}, "max_position_embeddings = 2147483648"),
         ("llama", {"max_position_embeddings": 2**24, "head_dim": 128}, "context of 16,777,216 is too long"),
         ("qwen3", {"num_hidden_layers": 10**9, "layer_types": None}, "num_hidden_layers = 1000000000"),
+        ("llama", {"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers"),
         ("gpt2", {"n_positions": 1e30}, "n_positions"),
         ("gpt2", {"n_head": 0}, "n_head = 0"),
         ("qwen2", {"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
         ("llama", {"hidden_size": None}, "hidden_size"),
         ("llama", {"num_hidden_layers": 1}, "layers.1.* has no place"),
         ("llama", {"attention_bias": True}, "q_proj.bias' is missing"),
-        ("qwen2", WINDOW | {"max_window_layers": 1}, "use_sliding_window"),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
     ],
 )
-def test_what_we_do_not_implement_is_refused_by_name(family, change, named, tmp_path):
+def test_a_config_that_cannot_be_served_is_refused_by_name(family, change, named, tmp_path):
     save_tiny(family, tmp_path)
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(ModelError, match=named):
@@ -116,7 +112,6 @@ def test_what_we_do_not_implement_is_refused_by_name(family, change, named, tmp_
         ("llama", {"sliding_window": 4096, "pad_token_id": 5000, "dtype": "float16"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("qwen2", WINDOW | {"max_window_layers": 2}),
-        ("qwen3", WINDOW | {"max_window_layers": 0, "sliding_window": 128}),
     ],
 )
 def test_options_that_leave_the_logits_alone_are_accepted(family, change, tmp_path):
@@ -125,12 +120,28 @@ def test_options_that_leave_the_logits_alone_are_accepted(family, change, tmp_pa
     assert_same_logits(theirs, load_model(tmp_path))
 
 
-def test_what_a_later_transformers_computes_differently_is_refused(tmp_path, monkeypatch):
-    save_tiny("llama", tmp_path)
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "mish"}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("qwen2", WINDOW | {"max_window_layers": 1}),
+    ],
+)
+def test_options_that_change_the_logits_are_followed(family, change, tmp_path):
+    before = save_tiny(family, tmp_path)
+    edit_json(tmp_path / "config.json", **change)
+    ours = load_model(tmp_path)
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), ours)
+    with pytest.raises(AssertionError):
+        assert_same_logits(before, ours)
+
+
+def test_whatever_the_installed_transformers_computes_is_served(tmp_path, monkeypatch):
+    theirs = save_tiny("llama", tmp_path)
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     monkeypatch.setattr(mlp, "forward", lambda self, x, usual=mlp.forward: usual(self, x) * 1.05)
-    with pytest.raises(ModelError, match="logits would differ"):
-        load_model(tmp_path)
+    assert_same_logits(theirs, load_model(tmp_path))
 
 
 def as_bin(model, folder, **options):
@@ -199,9 +210,10 @@ def test_weights_keep_their_stored_precision_whatever_the_config_says(tmp_path):
     model.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", dtype="float16")
     weights = load_model(tmp_path).weights
-    assert weights.pop("final_norm.weight").dtype == torch.float32
-    assert {tensor.dtype for tensor in weights.values()} == {torch.bfloat16}
-    assert torch.equal(weights["head.weight"], model.lm_head.weight)
+    assert weights["model.norm.weight"].dtype == torch.float32
+    torch.testing.assert_close(
+        {name: weights[name] for name in model.state_dict()}, dict(model.state_dict()), rtol=0, atol=0
+    )
 
 
 def replace_tensor(folder, name, change):
@@ -228,7 +240,9 @@ DAMAGE = {
     "tokenizer.json is not valid JSON": lambda folder: (folder / "tokenizer.json").write_text("{"),
     "pytorch_model.bin is cut short": lambda folder: replace_weights(folder, "pytorch_model.bin", b"PK\3\4"),
     "the tokenizer cannot be read": lambda folder: (folder / "tokenizer.json").write_text("{}"),
-    "weights are GGUF": lambda folder: replace_weights(folder, "model-q4.gguf", b"GGUF"),
+    "weights are GGUF, so name the file, as in .*model-q4.gguf": lambda folder: replace_weights(
+        folder, "model-q4.gguf", b"GGUF"
+    ),
     "no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "'../a', which is not in the folder": lambda folder: replace_weights(
         folder, "model.safetensors.index.json", b'{"weight_map": {"x": "../a"}}'
@@ -278,6 +292,7 @@ def folder_with_code(tmp_path, monkeypatch):
 def test_code_that_a_folder_names_is_never_run_or_offered(folder_with_code, tmp_path):
     names = ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"]
     edit_json(tmp_path / "config.json", **dict.fromkeys(names, "./mine"))
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "mine.LlamaForCausalLM"})
     own_class = {"auto_map": {"AutoTokenizer": ["mine.Mine", None]}, "trust_remote_code": True}
     edit_json(tmp_path / "tokenizer_config.json", **own_class)
     assert_same_logits(folder_with_code, load_model(tmp_path))

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.loading import read_tokenizer
 from gptserve_model.loading import load_model
-from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, save_tiny
+from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, save_gguf, save_tiny
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -118,9 +118,9 @@ def test_only_weights_that_will_be_used_are_downloaded(hub, tmp_path):
     save_tiny("llama", tmp_path / "tiny")
     byte_tokenizer().save_pretrained(tmp_path / "tiny")
     (tmp_path / "tiny" / "pytorch_model.bin").write_text("a second copy")
-    edit_json(tmp_path / "tiny" / "config.json", model_type="mixtral")
+    edit_json(tmp_path / "tiny" / "config.json", model_type="t5")
     read_tokenizer("us/tiny")
-    with pytest.raises(ModelError, match="mixtral"):
+    with pytest.raises(ModelError, match="t5"):
         load_model("us/tiny")
     assert "model.safetensors" not in hub.asked_for
     edit_json(tmp_path / "tiny" / "config.json", model_type="llama")
@@ -130,7 +130,11 @@ def test_only_weights_that_will_be_used_are_downloaded(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("mistyped", "check the spelling"), ("gated", "is gated: accept its terms"), ("quantised", "are GGUF")],
+    [
+        ("mistyped", "check the spelling"),
+        ("gated", "is gated: accept its terms"),
+        ("quantised", "us/quantised/q4.gguf"),
+    ],
 )
 def test_a_name_that_cannot_be_had_is_explained(name, cause, hub, tmp_path):
     save_tiny("llama", tmp_path / "gated")
@@ -138,6 +142,16 @@ def test_a_name_that_cannot_be_had_is_explained(name, cause, hub, tmp_path):
     (tmp_path / "quantised" / "q4.gguf").write_bytes(b"GGUF")
     with pytest.raises(ModelError, match=cause):
         load_model(f"us/{name}")
+
+
+def test_a_gguf_file_is_named_after_its_repository(hub, tmp_path):
+    (tmp_path / "packed").mkdir()
+    theirs = save_gguf(tmp_path / "packed" / "f32.gguf", "F32")
+    assert_same_logits(theirs, load_model("us/packed/f32.gguf"))
+    with pytest.raises(ModelError, match="no such file, here or in us/packed"):
+        load_model("us/packed/q4.gguf")
+    with no_network():
+        assert_same_logits(theirs, load_model("us/packed/f32.gguf"))
 
 
 def test_no_network_is_named(hub):

@@ -110,7 +110,7 @@ def test_files_that_a_windows_editor_saved_give_the_same_model(folder):
     for file in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))
     edited = load_model(folder)
-    assert (edited.config, edited.defaults) == (clean.config, clean.defaults)
+    assert (edited.graph, edited.defaults) == (clean.graph, clean.defaults)
     assert edited.tokenizer.definition == clean.tokenizer.definition
 
 

@@ -84,14 +84,14 @@ def test_a_folder_that_is_saved_again_replaces_its_entry(tmp_path, model_cache, 
 @pytest.mark.parametrize("saves", [1, 9])
 def test_a_folder_that_changes_while_it_is_read_is_read_again(saves, tmp_path, model_cache, monkeypatch):
     models = [save_tiny("llama", tmp_path)]
-    usual = transformers.LlamaForCausalLM.forward
+    usual = transformers.LlamaForCausalLM.from_pretrained
 
-    def save_meanwhile(self, *args, **options):
+    def save_meanwhile(*args, **options):
         if len(models) <= saves:
             models.append(save_tiny("llama", tmp_path, seed=len(models)))
-        return usual(self, *args, **options)
+        return usual(*args, **options)
 
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", save_meanwhile)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", save_meanwhile)
     if saves == 1:
         for ours in (load_model(tmp_path), load_model(tmp_path)):
             assert_same_logits(models[1], ours)
@@ -118,7 +118,7 @@ def test_a_damaged_entry_is_made_again(damage, tmp_path, model_cache, conversion
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     for again in (load_model(tmp_path), load_model(tmp_path)):
         torch.testing.assert_close(again.weights, whole.weights, rtol=0, atol=0)
-        assert again.config == whole.config
+        assert again.graph == whole.graph
     assert conversions() == 2
 
 

@@ -124,7 +124,7 @@ def test_a_file_of_another_kind_is_named_whatever_it_is_called(tmp_path):
         for kind in ("zip", "tar")
     )
     files = {
-        "GGUF.*give the": b"GGUF\x03\0\0\0" + bytes(100),
+        "GGUF file cannot be read": b"GGUF\x03\0\0\0" + bytes(100),
         "gzip.*gunzip": gzip.compress(saved),
         "xz.*unxz": lzma.compress(saved, preset=0),
         "zip archive.*unzip": zipped,

@@ -53,7 +53,11 @@ SPECIAL = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 4},
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+        }
+    },
     "reformer": {"axial_pos_embds_dim": [8, 24], "axial_pos_shape": [6, 8], "attn_layers": ["local"] * 2},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64},
     "zamba2": {"mamba_headdim": 16},
@@ -66,16 +70,18 @@ SPECIAL = {
 }
 
 
-def tiny_family(family, **options):
-    """Its weights are large enough that every term matters. `options` go to `from_config`."""
+def tiny_family(family, **changes):
+    """Its weights are large enough that every term matters. It attends in the plainest way."""
     torch.manual_seed(0)
     usual = transformers.AutoConfig.for_model(family)
-    config = type(usual)(**_shrunk(usual, family))
+    config = type(usual)(**_shrunk(usual, family) | changes)
     with torch.device("meta"):
         parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if parameters > 20_000_000:
         raise ValueError(f"it still has {parameters:,} parameters")
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager"
+    )
     for parameter in model.parameters():  # Biases start at zero and norms at one, which would hide mistakes.
         if parameter.is_floating_point():
             parameter.data += 0.1 * torch.randn_like(parameter)

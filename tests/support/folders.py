@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import torch
 import transformers
 from tokenizers import pre_tokenizers
@@ -66,6 +67,41 @@ def byte_tokenizer(**options):
     tokens = [*LETTERS, "th", "the", "Ġthe", "<|endoftext|>"]
     merges = [("t", "h"), ("th", "e"), ("Ġ", "the")]
     return transformers.GPT2Tokenizer({token: id_ for id_, token in enumerate(tokens)}, merges, **options)
+
+
+def save_gguf(path, kind):
+    """Writes a tiny Llama with matrices of this GGUF type, and returns it with the values that they hold."""
+    model, kind = tiny_model("llama", hidden_size=64, intermediate_size=96), gguf.GGMLQuantizationType[kind]
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    tokens = [*byte_tokenizer().convert_ids_to_tokens(range(260)), *(f"<{n}>" for n in range(20))]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token.startswith("<|") else 1 for token in tokens])
+    writer.add_token_merges(["t h", "th e", "Ġ the"])
+    writer.add_bos_token_id(259)
+    writer.add_eos_token_id(259)
+    writer.add_chat_template("{{ messages[0].content }}")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, tensor in model.state_dict().items():
+        stored = kind if tensor.ndim > 1 else gguf.GGMLQuantizationType.F32
+        tensor.copy_(torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), stored), stored)))
+        if "q_proj" in name or "k_proj" in name:  # GGUF turns neighbouring features together.
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        data = gguf.quantize(tensor.numpy(), stored)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return model
 
 
 def edit_json(path, **changes):

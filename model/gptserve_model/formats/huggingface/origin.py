@@ -18,6 +18,7 @@ from gptserve_model.formats.huggingface.weights import outline_of
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import PROBES, Tokenizer
+from gptserve_model.weights import Converted
 
 
 def write_as_its_class(model: Model, folder: Path) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def check_folder(model: Model, folder: Path) -> None:
     written = read_folder(ModelFolder(folder))
     ids = probe_ids(model.info.vocab_size, model.info.context)
     with running_transformers():
-        ours = Interpreter(model.graph, model.weights, ids, dtype=torch.float32).logits()
+        ours = Interpreter(model.graph, Converted(model.weights, torch.float32), ids).logits()
         check_same_logits(their_logits(written.module, ids), ours, "transformers would compute another model")
     if _probe_tokens(written.tokenizer) != _probe_tokens(model.tokenizer):
         raise ModelError("transformers would read the exported tokenizer as another one")
