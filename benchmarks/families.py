@@ -33,7 +33,7 @@ from tests.support.families import ALL_FAMILIES, CONTEXT, tiny_family
 from tests.support.running import all_logits, open_runner
 
 TOLERANCE = 1e-4  # This is for any log-probability.
-RECURRENT_LAYER = re.compile(r"mamba|rwkv|lstm|rglru|delta|lightningatt|linearatt", re.IGNORECASE)
+RECURRENT_LAYER = re.compile(r"(?i:mamba|rwkv|lstm|rglru|lightningatt|linearatt)|Delta(Net|Att)|Mixer$")
 FAST, MODULE, REFUSED, WRONG, UNBUILT = "fast backend", "module backend", "refused", "WRONG", "not built tiny"
 
 

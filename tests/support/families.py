@@ -30,9 +30,11 @@ SMALL = {
     r".*head_?(dim|size)|d_kv|kv_channels|query_pre_attn_scalar": 8,
     r".*experts_per_tok(en)?|moe_(k|topk|top_k)": 2,
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
-    r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 40,
+    r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)": 40,
+    r"d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 40,
     r".*rank|.*state(_size)?|hidden_size_per_layer_input|router_hidden_size|block_multiple_of": 8,
-    r".*hidden_size|n_embd|d_model|.*emb(ed|edding)?_(dim|size)|lru_width|word_embed_proj_dim|hidden_size_global|adapter_.*": 32,
+    r".*hidden_size|n_embd|d_model|.*emb(ed|edding)?_(dim|size)": 32,
+    r"lru_width|word_embed_proj_dim|hidden_size_global|adapter_.*": 32,
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab": 200,
     r"split_ngram_parts|make_ngram_vocab_size_divisible_by": 4,
 }

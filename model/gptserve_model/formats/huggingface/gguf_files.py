@@ -59,7 +59,7 @@ def read_gguf(path: Path) -> Pretrained:
 
 
 def _unpacking() -> dict[str, Any]:
-    """Later releases would keep the blocks packed, and fetch kernels for them. Earlier ones have no option."""
+    """Releases that have this option would otherwise keep the blocks packed, and fetch kernels for them."""
     option = getattr(transformers, "GgufConfig", None)
     return {"quantization_config": option(dequantize=True)} if option else {}
 

@@ -96,7 +96,7 @@ def build_module(config: transformers.PreTrainedConfig, tensors: Weights) -> The
 
 
 def outline_of(config: transformers.PreTrainedConfig, stored: int) -> TheirModel:
-    """The model with no values, if `stored` parameters could fill it. A multimodal one may be only its text."""
+    """The model with no values, if `stored` parameters could fill it. It may be only the part for text."""
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=False
