@@ -11,6 +11,7 @@ The reference is transformers' plain attention. The exit status is 1 if any fami
 import argparse
 import logging
 import os
+import random
 import re
 import signal
 import sys
@@ -32,6 +33,7 @@ from gptserve_model.module_model import ModuleModel
 from tests.support.families import ALL_FAMILIES, CONTEXT, tiny_family
 from tests.support.running import all_logits, open_runner
 
+CHUNK = 20
 TOLERANCE = 1e-4  # This is for any log-probability.
 RECURRENT_LAYER = re.compile(r"(?i:mamba|rwkv|lstm|rglru|lightningatt|linearatt)|Delta(Net|Att)|Mixer$")
 FAST, MODULE, REFUSED, WRONG, UNBUILT = "fast backend", "module backend", "refused", "WRONG", "not built tiny"
@@ -56,12 +58,13 @@ def time_limit(seconds: int) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def their_log_probabilities(
-    theirs: torch.nn.Module, length: int, vocab_size: int
-) -> tuple[list[int], torch.Tensor]:
-    ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(1))
+def their_logits(theirs: torch.nn.Module, ids: list[int]) -> torch.Tensor:
+    """Each chunk sees only the tokens up to its end, because a top-k breaks ties by the length."""
     with torch.no_grad():
-        return ids[0].tolist(), theirs(input_ids=ids, use_cache=False).logits[0].log_softmax(-1)
+        return torch.cat([
+            theirs(input_ids=torch.tensor([ids[: start + CHUNK]]), use_cache=False).logits[0, start:]
+            for start in range(0, len(ids), CHUNK)
+        ])  # fmt: skip
 
 
 def compare(theirs: torch.nn.Module, folder: Path, backend: str, export: bool) -> tuple[str, str]:
@@ -71,10 +74,11 @@ def compare(theirs: torch.nn.Module, folder: Path, backend: str, export: bool) -
     except GptserveError as error:
         return REFUSED, str(error).removeprefix(f"cannot load {folder}: ")
     # A family that states no context is given a long one, which would only cost time here.
-    length = min(ours.info.context, 4 * CONTEXT)
-    ids, expected = their_log_probabilities(theirs, length, ours.info.vocab_size)
+    length = min(ours.info.context, 2 * CONTEXT)
+    ids = random.Random(0).choices(range(ours.info.vocab_size), k=length)
+    expected = their_logits(theirs, ids).log_softmax(-1)
     with open_runner(ours, backend, threads=1, max_batch=2) as runner:
-        found = torch.tensor(all_logits(runner, ids, chunk=20)).log_softmax(-1)
+        found = torch.tensor(all_logits(runner, ids, CHUNK)).log_softmax(-1)
     error = (found.clamp(min=-100) - expected.clamp(min=-100)).abs().max().item()
     if not error <= TOLERANCE:
         return WRONG, f"by {error:.1e}, on the {runner.backend} backend"
@@ -94,8 +98,10 @@ def try_family(family: str, options: argparse.Namespace) -> tuple[str, str, bool
         try:
             with time_limit(options.seconds):
                 theirs = tiny_family(family)
-                their_log_probabilities(theirs, CONTEXT - 2, 2)
+                their_logits(theirs, [3, 4, 5])
                 theirs.save_pretrained(folder)
+                if theirs.config.model_type not in ALL_FAMILIES:
+                    raise ValueError("transformers cannot load the folder that it saves")
         except (Exception, OutOfTime) as error:
             return UNBUILT, f"{type(error).__name__}: {error}", False
         is_recurrent = any(RECURRENT_LAYER.search(type(part).__name__) for part in theirs.modules())

@@ -34,7 +34,7 @@ SMALL = {
     r"d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 40,
     r".*rank|.*state(_size)?|hidden_size_per_layer_input|router_hidden_size|block_multiple_of": 8,
     r".*hidden_size|n_embd|d_model|.*emb(ed|edding)?_(dim|size)": 32,
-    r"lru_width|word_embed_proj_dim|hidden_size_global|adapter_.*": 32,
+    r"lru_width|word_embed_proj_dim|hidden_size_global|adapter_(in|out|input)_(dim|size)": 32,
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab": 200,
     r"split_ngram_parts|make_ngram_vocab_size_divisible_by": 4,
 }
@@ -54,7 +54,7 @@ SPECIAL = {
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 4},
-    "kolibri1_1": {"kv_source_layers": None, "index_layers": None},
+    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "head_dim": 16},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}

@@ -50,7 +50,7 @@ def read_gguf(path: Path) -> Pretrained:
         vars(module.config).pop("quantization_config", None)
         _warn_of_lost_scaling(header, module.config)
 
-        theirs = None
+        theirs: Any = None
         if "tokenizer.ggml.tokens" in header.fields:
             with failing_as("the tokenizer cannot be read"):
                 theirs = transformers.AutoTokenizer.from_pretrained(empty, **file)

@@ -97,10 +97,9 @@ def build_module(config: transformers.PreTrainedConfig, tensors: Weights) -> The
 
 def outline_of(config: transformers.PreTrainedConfig, stored: int) -> TheirModel:
     """The model with no values, if `stored` parameters could fill it. It may be only the part for text."""
+    auto: Any = transformers.AutoModelForCausalLM  # It has no annotations.
     with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), trust_remote_code=False
-        )
+        outline = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
     if (needed := outline.num_parameters()) > MOST_NEEDED_PER_STORED * stored:
         raise ModelError(f"its config calls for {needed:,} parameters, but the weights hold {stored:,}")
     return outline
