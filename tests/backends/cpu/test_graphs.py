@@ -1,0 +1,66 @@
+"""The CPU backend on random graphs, in what only it promises or only it has."""
+
+import numpy as np
+import pytest
+import torch
+
+from gptserve.backends.interface import Chunk
+from gptserve_model.graph.interpreter import Interpreter
+from gptserve_model.weights import Converted
+from tests.support.graphs import SEEDS, random_model, random_tokens
+from tests.support.running import GREEDY, all_logits, open_runner
+
+DTYPES = {"float32": 2e-5, "bfloat16": 0.03, "int8": 0.05}  # These bound the relative error of the logits.
+
+
+def relative_error(logits, graph, tensors, tokens):
+    exact = Interpreter(graph, Converted(tensors, torch.float64), torch.tensor(tokens)).logits().numpy()
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_logits_are_close_and_their_bits_depend_on_the_tokens_alone(seed, dtype):
+    model = random_model(seed)
+    tokens = random_tokens(model, model.graph.context).tolist()
+    with open_runner(model, dtype=dtype, threads=2, max_batch=80) as runner:
+        logits = all_logits(runner, tokens, chunk=1)
+        assert relative_error(logits, model.graph, model.weights, tokens) < DTYPES[dtype]
+        assert relative_error(logits, runner.graph, runner.read_back, tokens) < DTYPES[dtype]
+        for chunk in (7, 80):
+            runner.pool.view(np.int16).fill(-1)  # This is NaN in every format.
+            assert np.array_equal(all_logits(runner, tokens, chunk), logits)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("seed", range(4))
+def test_sliding_blocks_behind_the_window_are_never_read(seed, dtype):
+    model = random_model(seed, {"window", "lag", "sinks", "distance_bias"}, context=200, layers=3)
+    tokens = random_tokens(model, 200).tolist()
+    with open_runner(model, dtype=dtype) as runner:
+        expected, capacity = all_logits(runner, tokens), runner.capacity
+        runner.pool.view(np.int16).fill(-1)
+        blocks = list(range(capacity.blocks_for(200)))
+        for at in range(0, 200, 5):
+            behind = max(0, at + 1 - capacity.sliding.window) // capacity.block_size
+            sliding = [len(blocks)] * behind + blocks[behind:]  # Nothing has written that block.
+            runner.step([Chunk(tokens[at : at + 5], at, blocks, [GREEDY] * 5, (), sliding)])
+            assert np.array_equal(runner.logits(), expected[at : at + 5])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_expert_that_hundreds_of_rows_choose_drops_none(dtype):
+    model = random_model(1, {"biased_experts", "clamped_index", "odd_widths"}, context=700, layers=2)
+    tokens = [3, 3, 3, 9] * 175
+    with open_runner(model, dtype=dtype, threads=3, max_batch=700) as runner:
+        logits = all_logits(runner, tokens, chunk=700)
+        assert relative_error(logits, model.graph, model.weights, tokens) < DTYPES[dtype]
+        assert np.array_equal(all_logits(runner, tokens, chunk=3), logits)
+
+
+@pytest.mark.parametrize("chunk", [1, 11])
+def test_a_soft_cap_on_many_logits_is_shared_between_threads_rightly(chunk):
+    model = random_model(0, {"capped_logits"}, vocab_size=70_001, layers=1)
+    tokens = random_tokens(model, 11).tolist()
+    with open_runner(model, threads=3) as runner:
+        assert relative_error(all_logits(runner, tokens, chunk), model.graph, model.weights, tokens) < 2e-5
