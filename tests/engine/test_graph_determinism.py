@@ -64,6 +64,19 @@ def test_together_and_then_from_the_prefix_cache(case):
         assert sum(result.usage.cached_tokens > 0 for result in again) >= 6
 
 
+def test_wrong_guesses_leave_nothing_behind(case):
+    def with_a_careless_draft(runner):
+        def draft(chunks):
+            return [result._replace(token=result.token // 2 * 2) for result in runner.step(chunks)]
+
+        return always_guess(runner, draft)
+
+    start, alone = case
+    with start(limits={"sequences": 3}, lookaheads=with_a_careless_draft) as engine:
+        assert answers(engine, JOBS) == alone
+        assert 0 < engine.snapshot().guesses_accepted < engine.snapshot().tokens_guessed
+
+
 def test_alone_in_runs(case):
     start, alone = case
     with start(speculation=False) as engine:
@@ -85,4 +98,4 @@ def test_short_of_blocks(case, blocks, sliding_blocks, step_tokens, guesses):
         counts = engine.snapshot()
         assert counts.preemptions > 0
         assert counts.kv_blocks_used == 0
-        assert not guesses or 0 < counts.guesses_accepted < counts.tokens_guessed
+        assert not guesses or counts.guesses_accepted > 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -41,6 +42,14 @@ class TensorStore:
         if len(views) == 1:
             return self.whole_matrix(views[0])
         shape = (sum(view.rows for view in views), views[0].columns)
+        # The parts of a layer that its author had fused are read where they are, which saves a copy.
+        joined = replace(views[0], shape=shape)
+        starts = accumulate((view.rows for view in views), initial=0)
+        if all(
+            len(view.shape) == len(joined.strides) == 2 and view == row_range(joined, start, view.rows)
+            for view, start in zip(views, starts, strict=False)
+        ):
+            return self._define(shape, partial(self._matrix, joined))
         return self._define(shape, lambda: torch.cat([self._matrix(view) for view in views]))
 
     def whole_matrix(self, view: View) -> View:
