@@ -22,6 +22,7 @@ from gptserve.backends.cpu.language.primitives import (
     ints,
     kernel,
     out_of_line,
+    store_word,
     words,
 )
 from gptserve.backends.cpu.language.target import LANES, PANEL, TILE_ROWS
@@ -63,7 +64,7 @@ def store_kv(state: Record, op: Record, span: Record, head: int, scratch: Pointe
             state, heads, span.row + row, head, op.key_size, position, scratch, packed, state.paired
         )
         for word in range(op.key_depth):
-            words(keys)[word * PANEL + slot] = words(packed)[word]
+            store_word(words(keys) + (word * PANEL + slot), words(packed)[word])
 
         value = floats(op.values) + ((span.row + row) * op.values_stride + head * size)
         for at in range(0, op.value_panels * PANEL, LANES):
@@ -134,10 +135,9 @@ def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scr
         for q in range(count):
             row, query_head = (first + q) // group, head * group + (first + q) % group
             target, begin = floats(op.target) + (span.row + row) * op.target_stride, query_head * size
+            result, total, narrow = results + q * room, totals[q], op.narrow
             for at in range(0, size, LANES):
-                store_at(
-                    target, begin + at, load(results + (q * room + at)) / totals[q], begin + size, op.narrow
-                )
+                store_at(target, begin + at, load(result + at) / total, begin + size, narrow)
 
 
 @kernel
@@ -154,6 +154,12 @@ def _norm_and_rotate(
 ) -> None:  # fmt: skip
     """Normalise and rotate a query or key head as the model asks, and write it with zeros after it."""
     source = floats(heads.source) + (row * heads.source_stride + head * size)
+    if size % 2:
+        store_at(target, size, 0.0, size + 1, narrow)
+    if not (heads.gain or heads.turned):
+        for at in range(0, size, LANES):
+            store_at(target, at, load(source + at), size, narrow)
+        return
     gain, zeros, norm_last = floats(heads.gain), floats(state.zeros), not heads.norm_first
     if heads.gain and heads.norm_first:
         normalize(source, spare, size, gain, zeros, heads.eps, False, False)
@@ -162,8 +168,6 @@ def _norm_and_rotate(
     rotate(source, spare if norm_last else target, size, angles, heads.turned, narrow and not norm_last)
     if norm_last:
         normalize(spare, target, size, gain, zeros, heads.eps, False, narrow)
-    if size % 2:
-        store_at(target, size, 0.0, size + 1, narrow)
 
 
 @kernel
@@ -173,16 +177,17 @@ def _softmax(state: Record, op: Record, head: int, scores: Pointer, visible: int
     if op.soft_cap or op.distance_bias or op.sinks:
         _finish_scores(op, head, scores, visible)
         scale = np.float32(1)
-    fill(scores, visible - op.window, np.float32(-math.inf))
+    if visible > op.window:
+        fill(scores, visible - op.window, np.float32(-math.inf))
 
     peaks, sums = splat(sink), splat(0.0)
     for at in range(0, visible, LANES):
         peaks = maximum(first_lanes(load(scores + at), visible - at, -math.inf), peaks)
-    peak = lane_max(peaks)
+    peak, narrow = lane_max(peaks), state.narrow
     for at in range(0, known, LANES):
         weights = first_lanes(exp((load(scores + at) - peak) * scale), visible - at, 0.0)
         sums = sums + weights
-        store_at(scores, at, weights, at + LANES, state.narrow)
+        store_at(scores, at, weights, at + LANES, narrow)
     if op.sinks:
         sums = sums + first_lanes(exp(sink - peak), 1, 0.0)
     return lane_sum(sums)

@@ -78,6 +78,8 @@ def linear_task(state: Record, op: Record, rows: int, task: int, scratch: Pointe
     matrix = matrix_at(op.matrices, expert)
     panel, bias = floats(matrix.weight) + index * op.depth * PANEL, floats(matrix.bias) + index * PANEL
     width = (LANES if op.gated else PANEL) // (2 if op.narrow else 1)  # It writes this many words of a row.
+    whole = (index + 1) * PANEL <= op.size
+    sums_are_results = whole and not (op.activation or op.residual or op.experts or op.narrow)
 
     # A lone tile is bound by memory, and prefetches just ahead of itself. Several tiles
     # share the fetching of the next panel, so that memory and arithmetic stay busy together.
@@ -95,8 +97,12 @@ def linear_task(state: Record, op: Record, rows: int, task: int, scratch: Pointe
             for line in range(0, width, LINE):
                 for written in range(row, row + count):
                     claim_line(floats(op.target) + (written * op.target_stride + index * width + line))
-        multiply(count, op.depth, op.format, x, stride, panel, bias, 0, scratch, PANEL, ahead, ahead_step)
-        _write_results(op, index, row, count, scratch)
+        out, out_stride = scratch, PANEL
+        if sums_are_results:
+            out, out_stride = floats(op.target) + (row * op.target_stride + index * PANEL), op.target_stride
+        multiply(count, op.depth, op.format, x, stride, panel, bias, 0, out, out_stride, ahead, ahead_step)
+        if not sums_are_results:
+            _write_results(op, index, row, count, scratch)
 
 
 @kernel
@@ -119,23 +125,24 @@ def _gather_inputs(op: Record, choices: Pointer, count: int, spare: Pointer, str
 
 @kernel
 def _write_results(op: Record, panel: int, first: int, count: int, sums: Pointer) -> None:
-    size, activation, gated, narrow, residuals = op.size, op.activation, op.gated, op.narrow, op.residual
-    columns = LANES if gated else PANEL
+    size, activation, gated, narrow = op.size, op.activation, op.gated, op.narrow
+    targets, target_stride, at = floats(op.target), op.target_stride, panel * (LANES if gated else PANEL)
+    residuals, residual_stride, experts = op.residual, op.residual_stride, op.experts
     for done in range(count):
         row, begin = first + done, 0
-        if op.experts:
+        if experts:
             choice = ints(op.order)[row]
             row, begin = choice // op.choice_count, choice % op.choice_count * size
-        target = floats(op.target) + row * op.target_stride
-        residual = floats(residuals) + row * op.residual_stride
-        for lane in range(0, PANEL, LANES):
-            value, at = load(sums + (done * PANEL + lane)), panel * columns + lane
-            if activation:
-                value = activate(value, activation)
-            elif residuals:
-                value = value + load(residual + at)
+        low, high = load(sums + done * PANEL), load(sums + (done * PANEL + LANES))
+        if activation:
+            low = activate(low, activation)
             if gated:
-                value = value * load(sums + (done * PANEL + LANES))
-            store_at(target, begin + at, value, begin + size, narrow)
-            if gated:
-                break
+                low = low * high
+            else:
+                high = activate(high, activation)
+        elif residuals:
+            residual = floats(residuals) + (row * residual_stride + at)
+            low, high = low + load(residual), high + load(residual + LANES)
+        store_at(targets + row * target_stride, begin + at, low, begin + size, narrow)
+        if not gated:
+            store_at(targets + row * target_stride, begin + at + LANES, high, begin + size, narrow)

@@ -128,6 +128,12 @@ def fetch_line(builder: Builder, pointer: Value) -> None:
     prefetch(builder, pointer)
 
 
+@emitter(types.void, INTS, types.int32)
+def store_word(builder: Builder, pointer: Value, value: Value) -> None:
+    """A plain store that LLVM will not merge with others into a scatter, which is slower."""
+    builder.store_atomic(value, pointer, "monotonic", 4)
+
+
 @emitter(INT, INTS)
 def atomic_load(builder: Builder, pointer: Value) -> Value:
     return builder.sext(builder.load_atomic(pointer, "acquire", 4), I64)
