@@ -17,10 +17,15 @@ from gptserve.backends.cpu.language.target import FEATURES
 )
 def test_the_backend_suites_pass_on_avx2():
     tests = Path(__file__).parents[2]
-    suites = [
-        tests / f"{name}.py"
-        for name in ("backends/test_conformance", "backends/test_sampling", "engine/test_determinism")
+    names = [
+        "backends/test_conformance",
+        "backends/test_sampling",
+        "backends/cpu/test_graphs",
+        "backends/cpu/test_row_programs",
+        "engine/test_determinism",
+        "engine/test_graph_determinism",
     ]
+    suites = [tests / f"{name}.py" for name in names]
     result = subprocess.run(
         [
             sys.executable,

@@ -125,7 +125,7 @@ class _Emitter:
         inputs, words, narrow = layer.shape[1], _input_words(layer), _reads_narrow(layer)
         vectors, kind, norm = source.width // inputs, source.kind, matmul.norm
         if self._keep_inputs:
-            kept = self._inputs.setdefault(matmul, buffers.for_role(matmul, kind, source.width))
+            kept = self._inputs[matmul] = buffers.for_role(matmul, kind, source.width)
             if norm:
                 rows.compute(norm, [source], kept)
             else:

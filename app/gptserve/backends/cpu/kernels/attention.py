@@ -88,17 +88,17 @@ def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scr
     zeros, group = floats(state.zeros), op.heads // op.kv_heads
     value_offset, value_words = op.key_depth * PANEL, state.value_depth * PANEL
 
-    # Query q is head q % group of row q // group.
     for first in range((span.rows - span.wanted) * group if picked else 0, span.rows * group, TILE_ROWS):
         count = min(TILE_ROWS, span.rows * group - first)
+        first_row, last_row = _row_and_head(first, 0, group)[0], _row_and_head(first + count - 1, 0, group)[0]
         # From here on, keys are counted from the first block that any of these queries sees. Skipping
         # whole blocks leaves each key in its lane, and so leaves the order of every sum as it is.
-        skipped = max(0, span.position + first // group + 1 - op.window) // PANEL
+        skipped = max(0, span.position + first_row + 1 - op.window) // PANEL
         start = span.position - skipped * PANEL
-        known = start + (first + count - 1) // group + 1
+        known = start + last_row + 1
         blocks = ceil_div(known, PANEL)
         for q in range(count):
-            row, query_head = (first + q) // group, head * group + (first + q) % group
+            row, query_head = _row_and_head(first + q, head, group)
             _norm_and_rotate(
                 state, heads, span.row + row, query_head, op.key_size, span.position + row,
                 scratch, queries + q * room, state.narrow,
@@ -106,7 +106,9 @@ def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scr
 
         for block in range(blocks):
             keys = _cached_panels(state, op, span, head, skipped + block)
-            following = _cached_panels(state, op, span, head, skipped + (block + 1) % blocks)
+            following = _cached_panels(
+                state, op, span, head, skipped + (block + 1 if block + 1 < blocks else 0)
+            )
             ahead = following + (value_offset if block + 1 == blocks else 0)
             out = scores + block * PANEL
             multiply(
@@ -115,7 +117,7 @@ def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scr
             )  # fmt: skip
 
         for q in range(count):
-            row, query_head = (first + q) // group, head * group + (first + q) % group
+            row, query_head = _row_and_head(first + q, head, group)
             totals[q] = _softmax(state, op, query_head, scores + q * stride, start + row + 1, known)
 
         for block in range(blocks):
@@ -133,11 +135,19 @@ def attend(state: Record, op: Record, span: Record, head: int, picked: bool, scr
                 )  # fmt: skip
 
         for q in range(count):
-            row, query_head = (first + q) // group, head * group + (first + q) % group
+            row, query_head = _row_and_head(first + q, head, group)
             target, begin = floats(op.target) + (span.row + row) * op.target_stride, query_head * size
             result, total, narrow = results + q * room, totals[q], op.narrow
             for at in range(0, size, LANES):
                 store_at(target, begin + at, load(result + at) / total, begin + size, narrow)
+
+
+@kernel
+def _row_and_head(query: int, kv_head: int, group: int) -> tuple[int, int]:
+    """A KV head's queries are in the order of their rows. A small model feels the cost of a division."""
+    if group == 1:
+        return query, kv_head
+    return query // group, kv_head * group + query % group
 
 
 @kernel
