@@ -1,7 +1,7 @@
 """The graph's elementwise functions, on vectors. Infinities and NaN go through them as through torch's."""
 
 from gptserve.backends.cpu.kernels.records import Function
-from gptserve.backends.cpu.language.primitives import kernel
+from gptserve.backends.cpu.language.primitives import kernel, out_of_line
 from gptserve.backends.cpu.language.vectors import (
     Vector,
     absolute,
@@ -31,6 +31,13 @@ def apply(function: int, a: Vector, b: Vector, c: Vector) -> Vector:
         return a * b
     if function == Function.DIV:
         return a / b
+    return _apply_rarer(function, a, b, c)
+
+
+@kernel
+def _apply_rarer(function: int, a: Vector, b: Vector, c: Vector) -> Vector:
+    """These are apart so that the arithmetic above is small enough to be inlined in its loop."""
+    out_of_line()
     if function == Function.MAXIMUM:
         return if_equal(a, a, maximum(a, b), a)
     if function == Function.MINIMUM:
