@@ -55,12 +55,7 @@ def slots(runner):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_an_answer_is_the_same_in_any_bucket_chunked_and_preempted(dtype, monkeypatch):
-    def multiply_in_order(a, b, dtype):
-        return (a[:, :, None].astype(dtype) * b.astype(dtype)).cumsum(axis=1)[:, -1]
-
-    # The interpreter's `dot` is BLAS, which rounds a row according to its place. A GPU's does not.
-    monkeypatch.setattr(np, "matmul", multiply_in_order)
+def test_an_answer_is_the_same_in_any_bucket_chunked_and_preempted(dtype, dot_in_order):
     rng = random.Random(0)
     options = {"logprobs": 0, "max_new_tokens": 5, "repetition_penalty": 1.2}
     jobs = [([rng.randrange(300) for _ in range(size)], options | {"seed": size}) for size in (3, 62, 63, 98)]

@@ -41,9 +41,20 @@ def usual():
 
 def unusual():
     """Every operation of a row program, every option of attention, experts, and a head of several tiles."""
-    every_option = set(graphs.FEATURES) - {"no_attention", "odd_widths", "shared_kv", "post_norm"}
+    branches = [
+        "activations",
+        "unary",
+        "binary",
+        "steps",
+        "selects",
+        "lag",
+        "integer_program",
+        "reduce",
+        "biased_experts",
+    ]
+    attention = ["gqa", "window", "soft_cap", "distance_bias", "sinks", "rotary", "lagged_keys", "head_gate"]
     return [
-        graphs.random_model(0, every_option, layers=1),
+        graphs.random_model(0, branches + attention, layers=1),
         graphs.random_model(0, ["partial_rotary", "qk_norm", "value_size", "window"], layers=1),
         random_model(**LLAMA, heads=1, head_size=320, layers=1),
     ]
