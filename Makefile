@@ -33,7 +33,8 @@ gpu-check: RUN := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No GPU was found; try make test-gpu")'
 	$(RUN) -m pytest $(GPU_TESTS) -k 'not compiles' \
-		tests/backends/test_conformance.py tests/engine/test_determinism.py tests/backends/test_sampling.py tests/backends/test_cuda.py
+		tests/backends/test_conformance.py tests/engine/test_determinism.py tests/backends/test_sampling.py \
+		tests/backends/test_graphs.py tests/backends/test_cuda.py tests/backends/test_cuda_graphs.py
 	$(RUN) benchmarks/gpu.py $(ARGS)
 
 # 20,000 mixed requests on loopback, with every answer checked. It takes a few minutes.

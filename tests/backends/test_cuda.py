@@ -188,7 +188,7 @@ def assert_tile_shapes_sum_alike(kernels):
     ("capability", "dtype"),
     [(c, d) for c in (75, 80, 90) for d in ("float32", "float16", "bfloat16") if (c, d) != (75, "bfloat16")],
 )
-def test_the_kernels_of_usual_models_compile(capability, dtype):
+def test_every_kernel_of_the_usual_models_compiles(capability, dtype):
     kernels = compiled("usual", capability, dtype)
     assert {k["kernel"] for k in kernels} == USUAL_KERNELS
     tensor_cores = any(k["products"] for k in kernels)
@@ -203,7 +203,7 @@ def test_every_operation_and_option_compiles_for_the_oldest_and_the_newest_chip(
     assert_tile_shapes_sum_alike(kernels)
 
 
-def test_layers_that_look_alike_share_their_compiled_kernels():
+def test_a_layer_that_looks_like_another_compiles_nothing_new():
     """The second model is deeper than the first, and its further layers differ in their windows."""
     assert {kernel["model"] for kernel in compiled("deep", 120, "bfloat16")} == {0}
 
