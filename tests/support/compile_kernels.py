@@ -62,13 +62,13 @@ def unusual():
 
 def deep():
     def with_windows(*windows):
-        model, windows = random_model(**LLAMA, layers=len(windows)), iter(windows)
+        model, windows = random_model(positions="rotary", layers=len(windows)), iter(windows)
         nodes = [
             replace(n, window=next(windows)) if isinstance(n, Attention) else n for n in model.graph.nodes
         ]
         return replace(model, architecture=replace(model.graph, nodes=tuple(nodes)), weights=model.tensors())
 
-    return [with_windows(None), with_windows(None, 16, 1, 23, None)]
+    return [with_windows(None, None), with_windows(None, 16, 1, 23, None)]
 
 
 def main(models, capability, *dtypes):

@@ -46,18 +46,19 @@ def linear_tile(rows: int, outputs: int, itemsize: int, chip: Chip, head_size: i
 
 def attention_tile(group: int, key_size: int, value_size: int, itemsize: int) -> dict[str, int]:
     heads = min(group, MOST_HEADS)
-    key_lanes, value_lanes = (
-        min(LARGEST_HEAD, max(16, next_power_of_2(size))) for size in (key_size, value_size)
-    )
+    key_lanes, value_lanes = (max(16, next_power_of_2(size)) for size in (key_size, value_size))
+    keys = min(BLOCK_SIZE, max(16, KEY_TILE_BYTES // (max(key_lanes, value_lanes) * itemsize)))
+    if max(key_lanes, value_lanes) > LARGEST_HEAD:  # Two parts of the head are in shared memory at once.
+        key_lanes, value_lanes = min(key_lanes, LARGEST_HEAD // 2), min(value_lanes, LARGEST_HEAD // 2)
     return {
         "HEADS": heads,
         "QUERIES": max(16, next_power_of_2(heads)),
-        "KEYS": min(BLOCK_SIZE, max(16, KEY_TILE_BYTES // (max(key_lanes, value_lanes) * itemsize))),
+        "KEYS": keys,
         "KEY_LANES": key_lanes,
         "VALUE_LANES": value_lanes,
         "num_warps": 4,
         # A tile's address is itself loaded, so with fewer stages no tile is loaded while another is used.
-        "num_stages": 5 if key_size <= LARGEST_HEAD else 1,
+        "num_stages": 5 if key_size <= key_lanes else 1,
     }
 
 
