@@ -73,7 +73,9 @@ def logits_after(runner, chunks):
 
 
 def test_windows_lags_and_experts_give_the_same_bits_in_any_chunks_and_any_batch(dot_in_order):
-    model = graphs.random_model(1, ["window", "sinks", "lag", "experts"], layers=1)
+    model = graphs.random_model(3, ["window", "sinks", "lag", "experts"], layers=1)
+    # Rows from 68 on thus see nothing of the first tile of keys, which their span reads only in some chunks.
+    assert [layer.window for layer in model.graph.layers.values()] == [5]
     tokens = graphs.random_tokens(model, 80).tolist()
     with open_runner(model, "cuda") as runner:
         whole = logits_after(runner, [Chunk(tokens, 0, [0, 1], [GREEDY] * 20, (), [0, 1])])
