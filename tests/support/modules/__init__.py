@@ -61,6 +61,8 @@ EXPERTS = _stacks(
     all_experts=experts.AllExperts,
     indexed_weights=experts.IndexedWeights,
     switch=experts.Switch,
+    one_after_another=experts.OneAfterAnother,
+    stacked_loop=experts.StackedLoop,
     unlike_experts=experts.UnlikeExperts,
 )
 RECORDABLE = WHOLE | ATTENTIONS | SHIFTS | EXPERTS

@@ -142,3 +142,33 @@ class UnlikeExperts(WhereLoop):
     def __init__(self):
         super().__init__(4)
         self.experts = nn.ModuleList([Gated(), Mlp(), Mlp(10), nn.Identity()])
+
+
+class OneAfterAnother(WhereLoop):
+    """It takes the best expert, hides it, and takes the best again."""
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        scores = self.router(rows).softmax(-1)
+        first = scores.argmax(-1, keepdim=True)
+        chosen = torch.cat([first, scores.scatter(1, first, 0).argmax(-1, keepdim=True)], 1)
+        return self.mix(rows, scores.gather(1, chosen), chosen).view(x.shape)
+
+
+class StackedLoop(Mixture):
+    """The experts are slices of two parameters."""
+
+    def __init__(self):
+        super().__init__()
+        del self.experts
+        self.matrices = nn.Parameter(torch.zeros(EXPERTS, WIDTH, WIDTH))
+        self.biases = nn.Parameter(torch.zeros(EXPERTS, WIDTH))
+
+    def mix(self, x, weights, chosen):
+        y = torch.zeros_like(x)
+        for number in torch.bincount(chosen.flatten()).nonzero()[:, 0]:
+            rows, slots = (chosen == number).nonzero(as_tuple=True)
+            y[rows] += (x[rows] @ self.matrices[number] + self.biases[number]).tanh() * weights[
+                rows, slots, None
+            ]
+        return y

@@ -1,7 +1,7 @@
 """From a module to a graph that is known to compute the same: trace, recognise, check."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.graph import Graph
@@ -13,6 +13,8 @@ from gptserve_model.language_module import LanguageModule
 from gptserve_model.weights import Weights
 
 log = logging.getLogger(__name__)
+
+SHORTEST_TRACE = 7  # With fewer tokens, their axis is hard to tell from that of a pair.
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,26 @@ def checked(lm: LanguageModule, raw: Graph, raw_weights: Weights) -> Recording:
     try:
         recording = Recording(raw, raw_weights, *check(lm, raw, raw_weights))
     except Mismatch as mismatch:
+        if _has_a_graph_at(lm, length := max(mismatch.tokens.shape[1], SHORTEST_TRACE)):
+            raise RecordingError(
+                f"the module's answer for a prefix depends on the total length: it computes {length:,} "
+                f"tokens in another way than the first of {lm.context:,}, as dynamic rotary scaling does"
+            ) from None
         place = first_difference(lm, raw, raw_weights, mismatch.tokens, mismatch.row, mismatch.position)
         raise RecordingError(
             f"{mismatch}. The difference begins in {place}" if place else str(mismatch)
         ) from None
     log.warning("Using the graph as it was traced, which is slower. This is a bug in gptserve: %s", problem)
     return recording
+
+
+def _has_a_graph_at(lm: LanguageModule, length: int) -> bool:
+    """Whether the module would be recorded if its context were as short as this."""
+    if length >= lm.context:
+        return False
+    shorter = replace(lm, context=length)
+    try:
+        check(shorter, *trace(shorter))
+    except RecordingError:
+        return False
+    return True

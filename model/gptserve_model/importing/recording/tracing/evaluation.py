@@ -20,6 +20,7 @@ from gptserve_model.importing.recording.tracing.values import (
 SMALL = 2**20  # A source of up to this many elements is computed whole, and kept.
 LARGEST = 2**30  # This is 4 GiB of float32, which is more than any matrix of a model that we can serve.
 REDUCTIONS = (primitives.total, primitives.largest)
+NOT_COMPUTABLE = "what the model does next depends on the values of activations, or on chance"
 FINITE_ANSWERS = {"isnan": False, "isinf": False, "isfinite": True}
 
 
@@ -105,7 +106,7 @@ def _elements(source: Source) -> Tensor:
     if source.tensor is not None:
         return source.tensor.contiguous().view(-1)
     if not source.computable:
-        raise Unsupported("what it does depends on the values of activations, or on chance")
+        raise Unsupported(NOT_COMPUTABLE)
     if source.size > LARGEST:
         raise Unsupported(f"it needs all {source.size:,} elements of a tensor at the full context")
     elements = _computed(source).to(_precision(source)).expand(source.shape).contiguous().view(-1)

@@ -85,7 +85,7 @@ def _truncated(x: Term) -> Term:
 
 def _divided(a: Operand, b: Operand, rounding_mode: str | None = None) -> Term:
     quotient = apply("div", a, b)
-    return {None: lambda x: x, "floor": floor, "trunc": _truncated}[rounding_mode](quotient)  # type: ignore[no-any-return, operator]
+    return {None: lambda x: x, "floor": floor, "trunc": _truncated}[rounding_mode](quotient)  # type: ignore[no-any-return]
 
 
 def _power(x: Any, exponent: Any) -> Term:
@@ -100,7 +100,7 @@ def _power(x: Any, exponent: Any) -> Term:
     if exponent == 1:
         return x  # type: ignore[no-any-return]
     half = _power(x, exponent // 2)
-    return half * half * x if exponent % 2 else half * half  # type: ignore[no-any-return]
+    return half * half * x if exponent % 2 else half * half
 
 
 def _clamped(x: Term, low: Operand | None = None, high: Operand | None = None) -> Term:

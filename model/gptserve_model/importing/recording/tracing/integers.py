@@ -1,7 +1,6 @@
 """Keeps arithmetic on whole numbers exact. A hash of two tokens passes through values that no float holds."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -9,7 +8,7 @@ from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.features import features_at
 from gptserve_model.graph.operations import IntegerFunction, IntegerProgram, IntegerStep, Positions
 from gptserve_model.importing.recording.tracing.formulas import Term, less
-from gptserve_model.importing.recording.tracing.values import Unsupported
+from gptserve_model.importing.recording.tracing.values import Source, Unsupported
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,13 @@ OPERATIONS = {*FUNCTIONS, *SHIFTS, "rsub", "neg", "bitwise_not"}
 SIGNED = {"add", "sub", "rsub", "mul", "neg"}
 
 
-def step(operation: str, args: list[Expression], options: dict[str, Any], dtype: torch.dtype) -> Expression:
+def step(source: Source, args: list[Expression]) -> Expression:
+    """The call that made a source, on some expressions."""
+    operation, dtype = source.operation, source.dtype
     if operation in ("neg", "bitwise_not"):
         return Step("sub", 0 if operation == "neg" else -1, args[0])
     left, right = args[:2][::-1] if operation == "rsub" else args[:2]
-    if (alpha := args[2] if len(args) > 2 else options.get("alpha", 1)) != 1:
+    if (alpha := args[2] if len(args) > 2 else source.kwargs.get("alpha", 1)) != 1:
         right = Step("mul", right, alpha)
     if operation in SHIFTS:
         if not isinstance(right, int):

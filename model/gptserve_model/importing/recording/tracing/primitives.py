@@ -62,6 +62,11 @@ def rank(x: Tensor, count: int) -> Tensor:
     return x.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
+def choices(x: Tensor) -> Tensor:
+    """Marks whole numbers that the author's code sorts or compares, since they may name experts."""
+    return x
+
+
 def total(x: Tensor) -> Tensor:
     return x.sum(-1)
 

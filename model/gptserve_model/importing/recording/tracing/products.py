@@ -1,22 +1,19 @@
-"""Makes the nodes for a product of matrices: a linear layer, the chosen experts' layers, or attention."""
+"""Makes the nodes for a product of matrices, by which of its sides depend on the tokens, and how."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.features import Features
-from gptserve_model.graph.operations import Attention, Constant, ExpertLinear, Linear, Reduce, View
+from gptserve_model.graph.operations import ExpertLinear, Linear, Reduce, View
 from gptserve_model.importing.recording.tracing import primitives
+from gptserve_model.importing.recording.tracing.attention import Attentions
 from gptserve_model.importing.recording.tracing.evaluation import evaluate
 from gptserve_model.importing.recording.tracing.reader import Reader
 from gptserve_model.importing.recording.tracing.routing import Routing
 from gptserve_model.importing.recording.tracing.rows import Grid, Layout, Rows
-from gptserve_model.importing.recording.tracing.scores import AttentionWeights, Pattern, describe
 from gptserve_model.importing.recording.tracing.tensors import Tensors, only_source
 from gptserve_model.importing.recording.tracing.values import Indices, Source, Unsupported, Value
 
@@ -26,13 +23,19 @@ MIXES_TOKENS = "it sums over tokens with weights that are not attention's"
 class Products:
     """Each product is [batch, rows, inner] times [batch, inner, columns]."""
 
-    def __init__(self, builder: GraphBuilder, tensors: Tensors, reader: Reader, routing: Routing) -> None:
-        self.attention_dropout = 0.0
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        tensors: Tensors,
+        reader: Reader,
+        routing: Routing,
+        attentions: Attentions,
+    ) -> None:
         self._builder = builder
         self._tensors = tensors
         self._reader = reader
         self._routing = routing
-        self._patterns: dict[Hashable, Pattern] = {}
+        self._attentions = attentions
 
     def rows(self, source: Source) -> Rows:
         left, right, bias = source.args
@@ -42,7 +45,7 @@ class Products:
             return _transposed(self._linear(right.transposed(), left, None))
         axis = self._reader.token_axis([right])
         if axis == 1:
-            return self._attention(left, right)
+            return self._attentions.rows(left, right)
         if axis == 2:
             raise Unsupported(
                 "it multiplies every token by every other, and the result is not used as attention's"
@@ -63,21 +66,20 @@ class Products:
         batches = np.zeros(count, int) if layout.axis == 0 else np.arange(count) // (count // batch)
         views = {index: self._tensors.matrix(matrices.at(index)) for index in set(batches.tolist())}
         added = None if bias is None else self._tensors.vector(bias)
-        results = []
-        for column, index in enumerate(batches.tolist()):
-            if layout.assignment is None:
-                places = [self._builder.select(vector) for vector in vectors[:, column]]
-                nodes = [self._builder.add(Linear((node,), views[index], added)) for node in places]
-            else:
-                nodes = [
-                    self._routing.linear(
-                        layout.assignment, self._for_slots(vectors[:, column]), views[index], added
-                    )
-                ]
-            results.append(
-                np.concatenate([self._builder.features(node) for node in nodes]).reshape(len(vectors), -1, 3)
-            )
+        results = [
+            self._applied(vectors[:, column], views[index], added, layout)
+            for column, index in enumerate(batches.tolist())
+        ]
         return Rows(layout, shape, np.concatenate(results, axis=1).reshape(-1, 3))
+
+    def _applied(self, vectors: Features, matrix: View, bias: View | None, layout: Layout) -> Features:
+        """The [places, outputs] features of a layer of [places, inputs] features."""
+        builder = self._builder
+        if layout.assignment is None:
+            node = builder.join([builder.add(Linear((builder.select(x),), matrix, bias)) for x in vectors])
+        else:
+            node = self._routing.linear(layout.assignment, self._for_slots(vectors), matrix, bias)
+        return builder.features(node).reshape(len(vectors), -1, 3)
 
     def _for_slots(self, vectors: Features) -> int:
         """The input of an `ExpertLinear`, given [slots, inputs] features."""
@@ -107,17 +109,14 @@ class Products:
             assert first is not None
             choices.append(self._reader.features(index, Grid(grid.tokens, first[1] // size, slots)))
         chosen = self._builder.select(np.concatenate(choices))
-        each = vectors.reshape(len(vectors), -1, width, 3)
-        each = np.broadcast_to(each, (len(vectors), len(slots), width, 3)).reshape(-1, width, 3)
-        features = self._builder.features(
-            self._builder.add(ExpertLinear((self._for_slots(each), chosen), views))
-        )
-        if width == inputs:
-            return features
-        summed = features.reshape(len(vectors), len(slots), outputs, 3).swapaxes(1, 2).reshape(-1, 3)
-        return self._builder.features(
-            self._builder.add(Reduce((self._builder.select(summed),), "sum", len(slots)))
-        )
+        shape = (len(vectors), len(slots), width, 3)
+        each = np.broadcast_to(vectors.reshape(len(vectors), -1, width, 3), shape).reshape(-1, width, 3)
+        node = self._builder.add(ExpertLinear((self._for_slots(each), chosen), views))
+        if width < inputs:
+            parts = self._builder.features(node).reshape(len(vectors), len(slots), outputs, 3)
+            terms = self._builder.select(parts.swapaxes(1, 2).reshape(-1, 3))
+            node = self._builder.add(Reduce((terms,), "sum", len(slots)))
+        return self._builder.features(node)
 
     def _expert_matrix(self, table: Value, starts: Indices, steps: Indices) -> View:
         found = only_source(table, np.concatenate([starts, starts[0] + steps]))
@@ -137,86 +136,9 @@ class Products:
             replace(right, shape=shape, strides=(right.strides[0], 0, right.strides[2], right.strides[1])),
         )
         layout = self._reader.layout(pair, MIXES_TOKENS)
-        terms = self._builder.apply(
-            "mul", *(self._builder.select(self._reader.read(x, layout)) for x in pair)
-        )
-        return Rows(
-            layout, shape[:3], self._builder.features(self._builder.add(Reduce((terms,), "sum", inner)))
-        )
-
-    def _attention(self, weighting: Value, values: Value) -> Rows:
-        weights = AttentionWeights(weighting)
-        queries, keys, _ = weights.products.args
-        (batch, count, length), context = weighting.shape, self._builder.context
-        if length != context or keys.shape[2] != context or count % context:
-            raise Unsupported("its keys or queries are not the tokens, one for each")
-        size = queries.shape[2]
-        query_rows = weights.places(np.arange(count) * length, weights.products) // length
-        latest = self._reader.elements(
-            queries, query_rows[:, None] * size + np.array([0, size - 1])
-        ).tokens.max(1)
-        layout = self._reader.arranged(1, latest)
-        # Heads are numbered by batch and then by place, so that those which share keys are neighbours.
-        by_place = np.stack([grid.rows for grid in layout.grids((1, count))])
-        if by_place.shape[1] != context:
-            raise Unsupported("its keys or queries are not the tokens, one for each")
-        rows = (np.arange(batch)[:, None, None] * count + by_place).reshape(-1, context) * length
-        firsts = weights.places(rows[:, 0], weights.products) // length
-        offsets = np.tile(query_rows[by_place] - query_rows[by_place[:, :1]], (batch, 1))
-        if (offsets != offsets[0]).any():
-            raise Unsupported("its heads lay their queries out in different ways")
-        key = weights.signature()
-        if key not in self._patterns:
-            self._patterns[key] = describe(weights, rows, (firsts[:, None] + offsets) * length)
-        tokens, width = np.arange(context), values.shape[2]
-        key_batches, value_batches = firsts // queries.shape[1], np.arange(batch).repeat(len(by_place))
-        parts = (
-            (queries, Grid(tokens, offsets[0] * size, _blocks(firsts * size, size))),
-            (keys.transposed(), Grid(tokens, tokens * size, _blocks(key_batches * length * size, size))),
-            (values, Grid(tokens, tokens * width, _blocks(value_batches * length * width, width))),
-        )
-        inputs = [self._builder.select(self._reader.features(*part)) for part in parts]
-        node = self._attention_node(inputs, self._patterns[key], weights)
-        features = self._builder.features(node).reshape(batch, len(by_place), width, 3)
-        return Rows(layout, (batch, count, width), features.swapaxes(0, 1).reshape(-1, 3))
-
-    def _attention_node(self, inputs: list[int], pattern: Pattern, weights: AttentionWeights) -> int:
-        scales, heads = pattern.scales, len(pattern.scales)
-        learned = [source for source in weights.sources if source.from_parameters and not source.from_tokens]
-        rates = [source.args[1] for source in weights.sources if source.function is primitives.dropout]
-        self.attention_dropout = max(self.attention_dropout, *rates, 0.0)
-        scale = float(scales[0])
-        if scale < 0 or bool((scales != scale).any()):
-            factors = self._builder.add(Constant((), self._tensors.computed("vector", scales, bool(learned))))
-            inputs[0], scale = self._builder.apply("mul", inputs[0], factors), 1.0
-        bias = pattern.distance_bias
-        node = Attention(
-            tuple(inputs),
-            heads,
-            heads,
-            scale,
-            pattern.soft_cap,
-            pattern.window,
-            None if bias is None else self._tensors.computed("table", bias, bool(learned)),
-            None if pattern.sinks is None else self._sinks(pattern.sinks, learned),
-        )
-        return self._builder.add(node)
-
-    def _sinks(self, sinks: Tensor, learned: list[Source]) -> View:
-        """The author's own parameter, if one holds these numbers."""
-        for source in learned:
-            while source.function is primitives.copy:
-                source = source.args[0].source
-            whole = Value.whole(source)
-            if source.size == len(sinks) and torch.allclose(
-                evaluate(whole).flatten().double(), sinks, atol=1e-5
-            ):
-                return self._tensors.vector(whole)
-        return self._tensors.computed("vector", sinks, bool(learned))
-
-
-def _blocks(starts: Indices, size: int) -> Indices:
-    return (starts[:, None] + np.arange(size)).ravel()
+        terms = self._builder.apply("mul", *(self._reader.node(x, layout) for x in pair))
+        sums = self._builder.add(Reduce((terms,), "sum", inner))
+        return Rows(layout, shape[:3], self._builder.features(sums))
 
 
 def _size(value: Value) -> int:

@@ -92,6 +92,9 @@ class Reader:
             # A convolution that is padded on both sides has rows past the end, which its author cuts off.
             return Layout(axis, np.where(positions < context, positions, NO_TOKEN), places)
         counts = np.bincount(tokens[known], minlength=1)
+        some_tokens = known.all() and np.count_nonzero(counts) < context
+        if some_tokens and (found := self._routing.assignment(tokens)):
+            return Layout(axis, tokens, found[1], found[0])
         if not known.any() or not np.isin(counts, (0, counts.max())).all():
             if len(tokens) == context:
                 raise Unsupported(LATER_TOKEN)
@@ -99,9 +102,10 @@ class Reader:
         elif counts.max() > 1:
             ranked = np.lexsort([*order, tokens])[len(tokens) - known.sum() :]
             places[ranked] = np.arange(len(ranked)) % counts.max()
-        elif len(tokens) < context and known.all() and (found := self._routing.assignment(tokens)):
-            return Layout(axis, tokens, found[1], found[0])
         return Layout(axis, tokens, places)
+
+    def node(self, value: Value, layout: Layout) -> int:
+        return self._builder.select(self.read(value, layout))
 
     def read(self, value: Value, layout: Layout) -> Features:
         """The features of each token, place by place."""

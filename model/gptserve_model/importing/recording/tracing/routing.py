@@ -4,7 +4,7 @@ While tracing, each router's choices are made up, at random. The author's loop t
 the rows that it picked tell which expert they were picked for.
 """
 
-from collections.abc import Iterator
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,58 +13,56 @@ import torch
 from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.features import features_at
 from gptserve_model.graph.operations import ExpertLinear, Lookup, Positions, View
-from gptserve_model.importing.recording.tracing.evaluation import evaluate
 from gptserve_model.importing.recording.tracing.formulas import Term, less
-from gptserve_model.importing.recording.tracing.rows import Assignment, Grid
+from gptserve_model.importing.recording.tracing.rows import Assignment
 from gptserve_model.importing.recording.tracing.tensors import Tensors
-from gptserve_model.importing.recording.tracing.values import Indices, Source, Unsupported, Value
+from gptserve_model.importing.recording.tracing.values import Indices, Unsupported
 
-RECENT_ROUTES = 4  # A layer ranks at most three times: within groups, among groups and among experts.
+RECENT_ROUTERS = 4  # A layer ranks at most three times: within groups, among groups and among experts.
 
 
 @dataclass(frozen=True)
 class Router:
-    """A `Route` node, and the source whose made-up choices the author's code saw."""
+    """A node that chooses experts."""
 
     node: int
     experts: int
-    source: Source
-    grid: Grid
-
-    def choices(self) -> Indices:
-        """[tokens, slots]."""
-        elements: Indices = evaluate(Value.whole(self.source)).flatten().numpy()
-        return elements[self.grid.rows[:, None] + self.grid.columns]
+    choices: Indices  # These are the made-up [tokens, slots] choices that the author's code saw.
 
 
 class Routing:
     """Knows the routers so far, and gathers the matrices that a loop applies one expert at a time."""
 
     def __init__(self, builder: GraphBuilder, tensors: Tensors) -> None:
-        self.routers: list[Router] = []
+        self._routers: deque[Router] = deque(maxlen=RECENT_ROUTERS)
         self._builder = builder
         self._tensors = tensors
         self._layers: dict[tuple[object, ...], list[tuple[int, dict[int, tuple[View, View | None]]]]] = {}
 
+    def add(self, router: Router) -> None:
+        self._routers.appendleft(router)
+
     def assignment(self, tokens: Indices) -> tuple[Assignment, Indices] | None:
-        """The expert that just these tokens chose, and each token's place among the slots."""
-        for router, choices in self._recent():
-            for expert in choices[tokens[0]].tolist():
-                hits = choices[tokens] == expert
+        """The expert that just these rows' tokens chose, and each row's place among the slots."""
+        for router in self._routers:
+            distinct, counts = np.unique(tokens, return_counts=True)
+            choices = router.choices
+            for expert in choices[distinct[0]].tolist():
+                hits = choices[distinct] == expert
                 slots = np.flatnonzero(hits.any(0))
-                if hits.any(1).all() and (choices[:, slots] == expert).sum() == len(tokens):
-                    if len(choices) < router.experts:
-                        raise Unsupported(
-                            "its loop has more experts than the context has tokens to try them with"
-                        )
-                    found = Assignment(router.node, router.experts, expert, tuple(slots.tolist()))
-                    return found, hits[:, slots].argmax(1)
+                if (hits.sum(1) != counts).any() or (choices[:, slots] == expert).sum() != len(tokens):
+                    continue
+                if len(choices) < router.experts:
+                    raise Unsupported("it loops over more experts than the context has tokens to try them")
+                places = np.empty_like(tokens)
+                places[np.argsort(tokens, kind="stable")] = np.nonzero(hits[:, slots])[1]
+                return Assignment(router.node, router.experts, expert, tuple(slots.tolist())), places
         return None
 
     def by_choice(self, tokens: Indices, among: Indices) -> int | None:
         """A node that is 1 for these tokens and 0 for the others, if one slot's choice tells them apart."""
-        for router, choices in self._recent():
-            for slot, chosen in enumerate(choices.T):
+        for router in self._routers:
+            for slot, chosen in enumerate(router.choices.T):
                 members = np.isin(np.arange(router.experts), chosen[tokens])
                 if members[chosen[among]].sum() == len(tokens):
                     table = self._tensors.computed("table", torch.from_numpy(members[:, None]), False)
@@ -107,7 +105,3 @@ class Routing:
             self._builder.nodes[index] = ExpertLinear(
                 node.inputs, tuple(matrix for matrix, _ in pairs), biases
             )
-
-    def _recent(self) -> Iterator[tuple[Router, Indices]]:
-        for router in reversed(self.routers[-RECENT_ROUTES:]):
-            yield router, router.choices()

@@ -99,3 +99,9 @@ class Rows:
         return Elements(
             self.features[:, NODE][features], self.features[:, INDEX][features], self.layout.tokens[rows]
         )
+
+
+def repeats_in(features: Features) -> int:
+    """The largest number of times that every entry is repeated in a row."""
+    changes = np.flatnonzero((features[1:] != features[:-1]).any(1)) + 1
+    return int(np.gcd.reduce(changes, initial=len(features)))

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gptserve_model.importing.recording.tracing import primitives
-from gptserve_model.importing.recording.tracing.evaluation import can_be_made_up, evaluate
+from gptserve_model.importing.recording.tracing.evaluation import NOT_COMPUTABLE, can_be_made_up, evaluate
 from gptserve_model.importing.recording.tracing.values import (
     Site,
     Source,
@@ -28,6 +28,21 @@ class Storage:
     """What the views of one tensor share. Writing in place gives it a new source."""
 
     source: Source
+
+
+class UnknownNumber(float):
+    """What `item()` gives for an activation. It may be logged, but nothing may be decided by it."""
+
+    def _same(self, *_: object) -> "UnknownNumber":
+        return self
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Site.here("a test of a number").refusal(NOT_COMPUTABLE)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __abs__ = (
+        _same
+    )
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __int__ = _refuse
 
 
 class LazyTensor(Tensor):
@@ -67,6 +82,10 @@ class LazyTensor(Tensor):
             except Unsupported as reason:
                 raise Site.here("reading a tensor in Python").refusal(reason) from None
 
+    def item(self) -> Any:
+        known = self.cell.source.computable or not self.is_floating_point()
+        return super().item() if known else UnknownNumber("nan")
+
     def tolist(self) -> Any:
         with _disable_current_modes():
             return self.computed().tolist()
@@ -75,7 +94,7 @@ class LazyTensor(Tensor):
         with _disable_current_modes():
             return self.computed().numpy()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
     @classmethod
@@ -197,4 +216,4 @@ def _key(nested: Any) -> Hashable:
         return _key(tuple(nested.items()))
     if isinstance(nested, tuple):
         return tuple(_key(item) for item in nested)
-    return type(nested), nested  # 1, 1.0 and True are equal, but give results of different dtypes.
+    return type(nested).__name__, nested  # 1, 1.0 and True are equal, but give results of different dtypes.

@@ -1,6 +1,7 @@
 """The tensors of the graph: views of the author's own where that is possible, and else computed ones."""
 
 import hashlib
+import math
 
 import numpy as np
 import torch
@@ -26,8 +27,8 @@ class Tensors:
         self._computed: dict[tuple[object, ...], View] = {}
 
     def matrix(self, value: Value) -> View:
-        """A [rows, columns] value that depends on no token."""
-        rows, columns = value.shape
+        """A value that depends on no token, with a row for each entry of its first axis."""
+        rows, columns = value.shape[0], math.prod(value.shape[1:])
         spots = np.random.default_rng(0).integers(value.size, size=SPOT_CHECKS)
         asked = np.concatenate([np.arange(rows) * columns, np.arange(columns), spots])
         found = only_source(value, asked)
@@ -39,7 +40,7 @@ class Tensors:
             )
             if regular and (view := self.view(source, starts, steps)) is not None:
                 return view
-        return self.computed("matrix", evaluate(value), value.source.from_parameters)
+        return self.computed("matrix", evaluate(value).reshape(rows, columns), value.source.from_parameters)
 
     def vector(self, value: Value) -> View:
         found = only_source(value, np.arange(value.size))

@@ -35,8 +35,7 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
         raise RecordingError("a module with a context of one token cannot be recorded")
     tape = Tape(lm.module)
     names = {source.name for source in tape.sources if source.name is not None}
-    # Python may look at the ids. These avoid both ends of the vocabulary, where special tokens usually are.
-    ids = tape.leaf(lm.vocab_size // 3 + torch.arange(lm.context)[None] % max(lm.vocab_size // 3, 1))
+    ids = tape.leaf(_example_ids(lm))
     ids.from_tokens = True
     try:
         logits = _forward(lm, tape, ids)
@@ -48,6 +47,13 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
     except Exception as error:
         raise _site_of(error, tape).refusal(f"tracing it raised {type(error).__name__}: {error}") from error
     return graph, {name: translator.tensors.weights[name] for name in graph.tensors}
+
+
+def _example_ids(lm: LanguageModule) -> torch.Tensor:
+    """What Python sees if it looks. They avoid the vocabulary's ends, where special tokens usually are."""
+    third = lm.vocab_size // 3
+    order = torch.randperm(lm.context, generator=torch.Generator().manual_seed(0))
+    return third + order[None] % max(third, 1)
 
 
 def _forward(lm: LanguageModule, tape: Tape, ids: Source) -> Value:

@@ -124,8 +124,8 @@ def _put_chosen(tape: Tape, x: Tensor, positions: list[Tensor], new: Tensor, acc
         base, rows = _merged(tape, x, others)
         each_row = torch.arange(len(base))[:, None]
         if rows.numel() % len(base) == 0 and bool((rows.reshape(len(base), -1) == each_row).all()):
-            flat = [tensor.reshape(len(base), -1) for tensor in (chosen, new)]
-            return scatter(tape, base, 1, *flat, reduce="add" if accumulate else None).view(x.shape)
+            chosen, new = chosen.reshape(len(base), -1), new.reshape(len(base), -1)
+            return (base.scatter_add if accumulate else base.scatter)(1, chosen, new).view(x.shape)
     return tape.call(
         primitives.unknown, x.shape, x.dtype, "the tokens choose where it writes", x, *positions, new
     )

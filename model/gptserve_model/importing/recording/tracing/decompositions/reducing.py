@@ -138,25 +138,36 @@ def topk(
 ) -> tuple[Tensor, Tensor]:
     source = tape.source(x)
     if source.from_parameters and source.computable and not x.is_floating_point():
-        # It looks among made-up choices, say for the slot that names an expert. See `sort`.
-        order = tape.run(torch.argsort, x, dim=axis, descending=descending, stable=True).narrow(
-            axis, 0, count
-        )
-        return x.gather(axis, order), order
-    scores = (x if descending else -x).movedim(axis, -1)
-    chosen = tape.call(primitives.rank, (*scores.shape[:-1], count), torch.long, scores, count).movedim(
-        -1, axis
-    )
-    return x.gather(axis, chosen), chosen
+        # It looks among the choices of experts, say for the slot that names one.
+        order = _order_as_given(tape, x, axis, descending).narrow(axis, 0, count)
+    else:
+        scores = (x if descending else -x).movedim(axis, -1)
+        order = tape.call(primitives.rank, (*scores.shape[:-1], count), torch.long, scores, count)
+        order = order.movedim(-1, axis)
+    return x.gather(axis, order), order
 
 
 @TABLE.of("sort")
 def sort(tape: Tape, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     if x.is_floating_point():
         return topk(tape, x, x.shape[dim], dim, descending)
-    # Sorting the choices of experts only brings each expert's rows together, so the order is taken as given.
-    order = tape.run(torch.argsort, x, dim=dim, descending=descending, stable=True)
+    mark_choices(tape, x)
+    order = _order_as_given(tape, x, dim, descending)
     return x.gather(dim, order), order
+
+
+def _order_as_given(tape: Tape, x: Tensor, axis: int, descending: bool) -> Tensor:
+    """Sorting the choices of experts only brings rows together, so the order is taken for a constant."""
+    order: Tensor = tape.run(torch.argsort, x, dim=axis, descending=descending, stable=True)
+    return order
+
+
+@TABLE.of("eq")
+def mark_choices(tape: Tape, x: Any, *_: Any) -> Any:
+    source = tape.source(x)
+    if source.from_tokens and source.computable and x.dtype in (torch.int32, torch.int64):
+        tape.call(primitives.choices, x.shape, x.dtype, x)
+    return NotImplemented
 
 
 @TABLE.of("argmax")
