@@ -112,27 +112,37 @@ def written_in_place(layer, x):
 
 
 PARTS = {
-    "activations": lambda _, x: F.mish(x) + F.elu(x) + F.selu(x) + F.celu(x, 2) + F.softplus(x, 2) + F.logsigmoid(x),
-    "piecewise": lambda _, x: F.leaky_relu(x) + F.hardswish(x) + F.relu6(x) + F.hardsigmoid(x) + F.softsign(x),
+    "activations": lambda _, x: (
+        F.mish(x) + F.elu(x) + F.selu(x) + F.celu(x, 2) + F.softplus(x, 2) + F.logsigmoid(x)
+    ),
+    "piecewise": lambda _, x: (
+        F.leaky_relu(x) + F.hardswish(x) + F.relu6(x) + F.hardsigmoid(x) + F.softsign(x)
+    ),
     "prelu": lambda layer, x: F.prelu(x.flatten(0, 1), layer.bias).view(x.shape),
     "powers": lambda _, x: x.abs() ** 1.5 + 2**x + (x * x + 1) ** -2 + x.expm1() + x.abs().log1p() + x.sinh(),
     "rounding": lambda _, x: x.round() + x.ceil() + x.trunc() + x.sign() + x.long() + x % 2 + x.fmod(2),
     "truths": lambda _, x: x * ((x > 0) & ~(x >= 1) | (x <= -1) ^ (x != 0)) + x.log().nan_to_num(3),
-    "moments": lambda _, x: x.var(-1, False, True) * x + x.amin(-1, True) + x.logsumexp(-1, True) + x.norm(1, -1, True),
+    "moments": lambda _, x: (
+        x.var(-1, False, True) * x + x.amin(-1, True) + x.logsumexp(-1, True) + x.norm(1, -1, True)
+    ),
     "groups": lambda layer, x: F.group_norm(x.flatten(0, 1), 3, layer.bias, layer.weight[0]).view(x.shape),
-    "running statistics": lambda layer, x: F.batch_norm(x.mT, layer.bias.detach(), torch.ones(WIDTH), layer.weight[1]).mT,
+    "running statistics": lambda layer, x: (
+        F.batch_norm(x.mT, layer.bias.detach(), torch.ones(WIDTH), layer.weight[1]).mT
+    ),
     "a computed gain": lambda layer, x: F.layer_norm(x, (WIDTH,), 1 + layer.bias, layer.weight[:, 0]),
     "rearranged": lambda _, x: torch.cat(x.flip(-1).roll(5, -1).tensor_split([3, 10], -1)[::-1], -1),
     "a matrix on the left": lambda layer, x: (layer.weight @ x.mT).mT,
     "a vector": lambda layer, x: x * (x @ layer.bias)[..., None],
-    "a token's own matrices": lambda _, x: (x.unflatten(-1, (4, 6)) @ x.unflatten(-1, (4, 6)).mT @ x.unflatten(-1, (4, 6))).flatten(2),
+    "a token's own matrices": lambda _, x: ((m := x.unflatten(-1, (4, 6))) @ m.mT @ m).flatten(2),
     "a low-rank update": lambda layer, x: F.linear(x, layer.weight + layer.weight[:, :2] @ layer.weight[:2]),
-    "a table from numpy": lambda _, x: x * torch.from_numpy(torch.arange(x.shape[1] * 1.0).numpy() ** 0.5)[:, None],
+    "a table from numpy": lambda _, x: (
+        x * torch.from_numpy(torch.arange(x.shape[1] * 1.0).numpy() ** 0.5)[:, None]
+    ),
     "a parameter in numpy": lambda layer, x: x * float(layer.bias.detach().numpy()[0]),
     "a function of its own": lambda layer, x: Doubled.apply(layer(x)),
     "what is only logged": logged,
     "writes in place": written_in_place,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PARTS)

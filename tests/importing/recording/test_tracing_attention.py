@@ -41,6 +41,7 @@ def test_sinks_are_their_authors_parameter():
     assert first_layer(trace(built("sinks"))[0]).sinks.name == "parts.0.sinks"
 
 
+@pytest.mark.slow
 def test_a_late_window_is_read_at_a_context_whose_mask_would_not_fit_in_memory():
     context, window = 2**17, 70_001
     module = Stack(partial(attention.LateWindow, window), context=context, layers=1)

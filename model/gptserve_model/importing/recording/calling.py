@@ -1,6 +1,5 @@
 """The conditions under which the recorder calls a module, both to trace it and to check it."""
 
-import copy
 import sys
 import warnings
 from collections.abc import Iterator
@@ -20,16 +19,25 @@ def left_as_found(module: nn.Module) -> Iterator[None]:
     holders += [
         held for attributes in holders for held in attributes.values() if isinstance(held, dict | list)
     ]
-    saved = [copy.copy(holder) for holder in holders]
+    saved = [list(holder) if isinstance(holder, list) else dict(holder) for holder in holders]
     try:
         yield
     finally:
         for holder, contents in zip(holders, saved, strict=True):
-            if isinstance(holder, list):
-                holder[:] = contents
-            else:
-                holder.clear()
-                holder.update(contents)
+            _restore(holder, contents)
+
+
+def _restore(holder: Any, contents: list[Any] | dict[Any, Any]) -> None:
+    """Only what changed is written, since some containers, such as frozen configs, allow no writing."""
+    if isinstance(contents, list):
+        if list(map(id, holder)) != list(map(id, contents)):
+            holder[:] = contents
+        return
+    for key in holder.keys() - contents.keys():
+        del holder[key]
+    for key, held in contents.items():
+        if key not in holder or holder[key] is not held:
+            holder[key] = held
 
 
 @contextmanager

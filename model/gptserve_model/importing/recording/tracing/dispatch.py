@@ -15,6 +15,7 @@ from gptserve_model.importing.recording.tracing.formulas import FORMULAS
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 from gptserve_model.importing.recording.tracing.values import Site, Unsupported, mapped
 
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 NEEDS_ELEMENTS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 KEPT_WHOLE = ("isfinite", "square")  # torch would split these, and they are simpler as they are.
 RECURRENCE = "it is a recurrence: each token's state is computed from the one before"
@@ -69,8 +70,9 @@ class Dispatcher(TorchDispatchMode):
             return self._opaque(op, args, kwargs, tensors, REASONS[name])
         with self:
             result = decomposed(self._tape, name, args, kwargs, cheap)
-            if result is NotImplemented and name not in KEPT_WHOLE:
-                result = op.decompose(*args, **kwargs)
+            if result is NotImplemented and name not in KEPT_WHOLE and _is_composite(op):
+                # `op.decompose` would prefer rewrites in Python, which import sympy.
+                result = op._op_dk(COMPOSITE, *args, **kwargs)
         if result is not NotImplemented:
             return result
         if torch.Tag.nondeterministic_seeded in op.tags:
@@ -146,6 +148,10 @@ class Dispatcher(TorchDispatchMode):
         return mapped(
             Tensor, lambda x: self._tape.call(primitives.unknown, x.shape, x.dtype, reason, *tensors), results
         )
+
+
+def _is_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
 
 
 def _meta(tensor: Tensor) -> Tensor:

@@ -95,9 +95,9 @@ class Reader:
         some_tokens = known.all() and np.count_nonzero(counts) < context
         if some_tokens and (found := self._routing.assignment(tokens)):
             return Layout(axis, tokens, found[1], found[0])
+        if len(tokens) == context and counts.max() > 1:
+            raise Unsupported(LATER_TOKEN)
         if not known.any() or not np.isin(counts, (0, counts.max())).all():
-            if len(tokens) == context:
-                raise Unsupported(LATER_TOKEN)
             places[known] = _places_by_kind(tokens[known], [key[known] for key in order])
         elif counts.max() > 1:
             ranked = np.lexsort([*order, tokens])[len(tokens) - known.sum() :]
@@ -130,6 +130,9 @@ class Reader:
             return self._alike(value, grid, last)
         if (probed.tokens > grid.tokens[:, None]).any():
             raise Unsupported(LATER_TOKEN)
+        lags = np.unique((grid.tokens[:, None] - probed.tokens)[varying])
+        if len(lags) > MOST_PROBES + MOST_RANGES and (probed.origins == probed.origins[-1]).all():
+            raise Unsupported("it reads a token that is not a fixed number of positions back")
         _, firsts, labels = np.unique(kinds[::-1], axis=0, return_index=True, return_inverse=True)
         groups = [
             np.flatnonzero(labels.ravel()[::-1] == label) for label in np.argsort(firsts)[: MAX_LAG + 1]

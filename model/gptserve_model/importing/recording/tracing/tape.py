@@ -94,7 +94,7 @@ class LazyTensor(Tensor):
         with _disable_current_modes():
             return self.computed().numpy()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
     @classmethod
