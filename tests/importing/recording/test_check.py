@@ -20,6 +20,7 @@ from gptserve_model.graph.operations import (
     View,
 )
 from gptserve_model.importing.recording.checking.check import Mismatch, check
+from gptserve_model.importing.recording.checking.following import FollowingInterpreter
 from gptserve_model.importing.recording.checking.locating import first_difference
 from gptserve_model.language_module import LanguageModule
 
@@ -160,3 +161,22 @@ def test_a_near_tie_may_go_either_way_but_another_rule_may_not():
     module.nudge = 1e-2
     with pytest.raises(Mismatch):
         check(*arguments(module, graph_for(module, 1500)))
+
+
+def test_a_ranking_that_names_an_expert_twice_is_not_followed():
+    builder = GraphBuilder(1)
+    scores = builder.add(Lookup((builder.add(Tokens(())),), builder.declare("scores", (1, 3))))
+    graph = builder.finish(builder.add(Route((scores,), 3, 2)), scores)
+    interpreter = FollowingInterpreter(
+        graph, {"scores": torch.tensor([[1.0, 3.0, 2.0]])}, torch.tensor([[0]]),
+        rankings=[torch.tensor([1, 1])], module_shape=(1, 1),
+    )  # fmt: skip
+    assert interpreter.logits().tolist() == [[[1, 2]]]
+
+
+def test_a_model_that_magnifies_rounding_passes():
+    module = Small()
+    module.mixer.qkv.weight.data[: 2 * WIDTH] *= 3
+    module.mixer.qkv.bias.data[: 2 * WIDTH] += 100
+    module.head.weight.data *= 10
+    assert check(*arguments(module))[1] > 1e-3

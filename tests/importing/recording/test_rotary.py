@@ -77,8 +77,9 @@ def test_queries_and_keys_may_be_turned_before_they_are_split():
     assert steps(recognised(function)) == {"linear": 3, "rotary": 2, "attention": 1}
 
 
-def test_a_norm_may_follow():
-    graph = rotated(lambda x: torch.nn.functional.rms_norm(by_halves(x), (SIZE,)))
+@pytest.mark.parametrize("turn", [by_halves, by_complex_numbers])
+def test_a_norm_may_follow(turn):
+    graph = rotated(lambda x: turn(x) / (turn(x).square().mean(-1, keepdim=True) + 1e-6).sqrt())
     assert steps(graph) == {"linear": 3, "rotary": 2, "norm": 2, "attention": 1}
 
 

@@ -21,7 +21,8 @@ MIN_TOKENS_FOR_A_MEDIAN = 32
 # Rounding is measured as the distance from the same graph in float64. For SmolLM2-135M its median is 2e-5,
 # and so is the median difference from the module. The worst of 2,048 positions is 30 times the median.
 TYPICAL_MARGIN, WORST_MARGIN, TAIL_MARGIN = 4, 8, 40
-MAX_ERROR = 0.02  # No amount of rounding excuses more.
+# No amount of rounding excuses more. Pythia-70m, whose attention scores are huge, reaches 0.005 and 0.07.
+MAX_TYPICAL_ERROR, MAX_ERROR = 0.05, 1.0
 
 
 class Mismatch(RecordingError):
@@ -50,7 +51,7 @@ class Tolerance:
         median = rounding.median().item() if rounding.numel() >= MIN_TOKENS_FOR_A_MEDIAN else 0
         typical = max(self.typical, TYPICAL_MARGIN * median)
         worst = max(self.worst, WORST_MARGIN * rounding.max().item(), TAIL_MARGIN * median)
-        return Tolerance(min(typical, MAX_ERROR), min(worst, MAX_ERROR))
+        return Tolerance(min(typical, MAX_TYPICAL_ERROR), min(worst, MAX_ERROR))
 
     def exceeded_by(self, errors: Tensor) -> float | None:
         """The bound that the errors break, if any."""
@@ -119,7 +120,7 @@ class _Comparison:
                 self._tolerance = self._tolerance.allowing(self._rounding(interpreter, tokens[:, :length]))
         if bound := self._tolerance.exceeded_by(errors):
             # A gross fault was not calibrated for, and rounding before it must not be taken for its start.
-            wrong = errors > (MAX_ERROR / 10 if worst > MAX_ERROR else bound)
+            wrong = errors > (max(bound, MAX_ERROR / 1000) if worst > MAX_ERROR else bound)
             position, row = wrong.T.nonzero()[0].tolist()
             raise Mismatch(tokens, row, position, worst)
         self.error = max(self.error, worst)
@@ -136,8 +137,9 @@ class _Comparison:
 
 def _differences(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> Tensor:
     """[rows, tokens]: the largest difference in a log-probability. It is infinite where either has NaN."""
-    parts = []
+    errors = []
     for pair in zip(ours, theirs, strict=True):
         a, b = (logits.double().log_softmax(-1).clamp_(min=LOWEST_LOG_PROBABILITY) for logits in pair)
-        parts.append(a.sub_(b).abs_().amax(-1))
-    return torch.cat(parts, dim=1).nan_to_num(torch.inf, torch.inf)
+        # Small tensors that outlived their chunks would fragment the heap, so these are Python's numbers.
+        errors += a.sub_(b).abs_().amax(-1).T.tolist()
+    return torch.tensor(errors).T.nan_to_num(torch.inf, torch.inf)

@@ -62,8 +62,10 @@ class FollowingInterpreter(Interpreter):
 
 def _followed(scores: Tensor, ours: Tensor, theirs: Tensor) -> Tensor | None:
     """Their choices, if by our own scores they are as good as ours."""
-    differs = (ours.sort().values != theirs.sort().values).any(-1, keepdim=True)
-    if differs.sum() > 1 + MAX_TIED_SHARE * differs.numel():
+    their_set = theirs.sort().values
+    differs = (ours.sort().values != their_set).any(-1, keepdim=True)
+    # A ranking of something else may fit by its size, and may then name one expert twice.
+    if (their_set.diff() == 0).any() or differs.sum() > 1 + MAX_TIED_SHARE * differs.numel():
         return None
     their_scores, order = scores.gather(-1, theirs).sort(descending=True, stable=True)
     margin = NEAR_TIE * scores.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)

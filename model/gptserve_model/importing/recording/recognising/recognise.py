@@ -8,10 +8,11 @@ from gptserve_model.importing.recording.recognising.heads import JoinHeads, Tidy
 from gptserve_model.importing.recording.recognising.norms import FindNorms
 from gptserve_model.importing.recording.recognising.rotary import FindRotary
 from gptserve_model.importing.recording.recognising.simplifying import Simplify
+from gptserve_model.importing.recording.recognising.sums import SplitSums
 from gptserve_model.weights import Weights
 
-# Scalings are merged only once no formula needs them apart. Heads are joined before rotations are looked for,
-# so that one `Rotary` serves them all.
+# Scalings are merged, and sums are split, only once no formula needs them as they were written. Heads are
+# joined before rotations are looked for, so that one `Rotary` serves them all.
 PASSES = (
     Simplify,
     FindNorms,
@@ -21,6 +22,8 @@ PASSES = (
     JoinHeads,
     FindRotary,
     TidyAttention,
+    SplitSums,
+    Simplify,
 )
 
 

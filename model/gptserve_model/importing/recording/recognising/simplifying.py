@@ -1,14 +1,12 @@
 """Removes arithmetic that does nothing, and broadcasts that an elementwise operation does by itself."""
 
 import math
-from functools import partial, reduce
 
 import numpy as np
 import torch
 
-from gptserve_model.graph.features import select_of
 from gptserve_model.graph.functions import FUNCTIONS, read_view
-from gptserve_model.graph.operations import Constant, Elementwise, Function, Node, Reduce, Select
+from gptserve_model.graph.operations import Constant, Elementwise, Function, Node, Select
 from gptserve_model.importing.recording.recognising.rewriting import Pass
 
 # With this on its right, a function gives what is on its left.
@@ -16,7 +14,6 @@ NEUTRAL: dict[Function, float] = {
     "add": 0, "sub": 0, "mul": 1, "div": 1, "maximum": -math.inf, "minimum": math.inf,
 }  # fmt: skip
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
-MIN_TRANSPOSED_SPANS = 16  # Fewer spans than this cost less than a node for each member of a group.
 
 
 class Simplify(Pass):
@@ -30,32 +27,7 @@ class Simplify(Pass):
         if isinstance(node, Elementwise):
             simpler = self._elementwise(node.function, self._narrowed_inputs(node))
             return self.widen(simpler, self.original.widths[origin])
-        if isinstance(node, Reduce) and (members := self._members(node)):
-            return reduce(partial(self.apply, "add" if node.function == "sum" else "maximum"), members)
         return self.add(node)
-
-    def _members(self, node: Reduce) -> list[int]:
-        """The first feature of every group, then the second and so on, if that spares a transposition.
-
-        A sum over experts or over a convolution's taps would otherwise need a span for every feature.
-        """
-        (source,) = node.inputs
-        summed = self.nodes[source]
-        operands = summed.inputs if isinstance(summed, Elementwise) else node.inputs
-        spans = sum(len(x.spans) for x in map(self.nodes.__getitem__, operands) if isinstance(x, Select))
-        if spans < max(MIN_TRANSPOSED_SPANS, self.widths[source] // node.size):
-            return []
-        groups = [
-            self.features(self.widen(x, self.widths[source])).reshape(-1, node.size, 3) for x in operands
-        ]
-        members = [[features[:, member] for features in groups] for member in range(node.size)]
-        if sum(len(select_of(features).spans) for member in members for features in member) >= spans:
-            return []
-        if not isinstance(summed, Elementwise):
-            return [self.select(features) for (features,) in members]
-        made = (Elementwise(tuple(map(self.select, member)), summed.function) for member in members)
-        width = self.widths[source] // node.size
-        return [self.widen(self._elementwise(x.function, self._narrowed_inputs(x)), width) for x in made]
 
     def _narrowed_inputs(self, node: Elementwise) -> list[int]:
         inputs = [self._narrowed(source) for source in node.inputs]
