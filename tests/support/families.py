@@ -60,6 +60,7 @@ SPECIAL = {
             "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
         }
     },
+    "prophetnet": {"add_cross_attention": False},
     "reformer": {"axial_pos_embds_dim": [8, 24], "axial_pos_shape": [6, 8], "attn_layers": ["local"] * 2},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64},
     "zamba2": {"mamba_headdim": 16},
@@ -88,7 +89,7 @@ def tiny_family(family, **changes):
         if parameter.is_floating_point():
             parameter.data += 0.1 * torch.randn_like(parameter)
     for name, buffer in model.named_buffers():
-        if name.endswith("bias") and buffer.is_floating_point():
+        if name.endswith("bias") and buffer.ndim == 1:  # A router has such a bias. Others are masks.
             buffer += 0.1 * torch.randn_like(buffer)
     return model.eval()
 
