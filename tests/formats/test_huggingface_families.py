@@ -44,6 +44,14 @@ def test_a_family_gives_what_transformers_gives(family, changes, tmp_path):
     assert_same_over_the_context(theirs, ours)
 
 
+def test_positions_that_skip_padding_are_counted(tmp_path):
+    theirs = tiny_family("roberta", vocab_size=6)  # One token in six is the padding.
+    theirs.save_pretrained(tmp_path)
+    ours = load_model(tmp_path)
+    assert (type(ours), ours.info.context) == (Model, CONTEXT - 2)
+    assert_same_over_the_context(theirs, ours, CONTEXT - 2)
+
+
 def longrope(folder, short):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": short, "long_factor": LONG}
     theirs = tiny_family("phi3", rope_parameters=rope)

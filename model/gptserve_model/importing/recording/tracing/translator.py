@@ -20,6 +20,7 @@ from gptserve_model.graph.operations import (
 from gptserve_model.importing.recording.tracing import primitives
 from gptserve_model.importing.recording.tracing.attention import Attentions
 from gptserve_model.importing.recording.tracing.constants import Constants
+from gptserve_model.importing.recording.tracing.counting import running_count
 from gptserve_model.importing.recording.tracing.mixtures import Mixtures
 from gptserve_model.importing.recording.tracing.pointwise import Pointwise
 from gptserve_model.importing.recording.tracing.products import Products
@@ -123,7 +124,7 @@ class Translator:
         if source.function is primitives.unknown:
             raise Unsupported(source.args[0])
         if source.operation == "cumsum":
-            raise Unsupported("it is a cumulative sum, which over tokens is a recurrence")
+            return running_count(self._builder, self._reader, source)
         raise Unsupported("a graph has no such operation")
 
     def _lookup(self, source: Source) -> Rows:
