@@ -86,6 +86,7 @@ def test_a_recurrence_is_served_by_its_module_and_is_not_traced_again(recurrent,
     assert isinstance(first, ModuleModel) and "modeling_rwkv.py" in first.reason
     assert_same_over_the_context(theirs, first)
     monkeypatch.setattr("gptserve_model.importing.recording.record.record", pytest.fail)
+    caplog.clear()
     with caplog.at_level(logging.INFO), gptserve.load(folder) as model:
         assert model.backend == "module"
     assert caplog.text.count(first.reason) == 1
