@@ -77,7 +77,7 @@ def compare(theirs: torch.nn.Module, folder: Path, backend: str, export: bool) -
     length = min(ours.info.context, 2 * CONTEXT)
     ids = random.Random(0).choices(range(ours.info.vocab_size), k=length)
     expected = their_logits(theirs, ids).log_softmax(-1)
-    with open_runner(ours, backend, threads=1, max_batch=2) as runner:
+    with open_runner(ours, backend, threads=1) as runner:
         found = torch.tensor(all_logits(runner, ids, CHUNK)).log_softmax(-1)
     error = (found.clamp(min=-100) - expected.clamp(min=-100)).abs().max().item()
     if not error <= TOLERANCE:

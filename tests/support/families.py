@@ -54,7 +54,7 @@ SPECIAL = {
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 4},
-    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "head_dim": 16},
+    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "head_dim": 16, "index_num_heads": 2},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
@@ -63,7 +63,12 @@ SPECIAL = {
     "prophetnet": {"add_cross_attention": False},
     "reformer": {"axial_pos_embds_dim": [8, 24], "axial_pos_shape": [6, 8], "attn_layers": ["local"] * 2},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64},
-    "zamba2": {"mamba_headdim": 16},
+    "zamba2": {
+        "mamba_headdim": 16,
+        "n_mamba_heads": 4,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
