@@ -1,5 +1,8 @@
 """The CPU backend on random graphs, in what only it promises or only it has."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -64,3 +67,19 @@ def test_a_soft_cap_on_many_logits_is_shared_between_threads_rightly(chunk):
     tokens = random_tokens(model, 11).tolist()
     with open_runner(model, threads=3) as runner:
         assert relative_error(all_logits(runner, tokens, chunk), model.graph, model.weights, tokens) < 2e-5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_models_own_weights_are_freed_without_the_garbage_collector(dtype):
+    """The server freezes the collector once it has started."""
+    model = random_model(0, {"experts", "interleaved_rotary", "views", "tied_head", "constant_subgraph"})
+    arrays = {name: tensor.numpy().copy() for name, tensor in model.weights.items()}
+    model.weights.update({name: torch.from_numpy(array) for name, array in arrays.items()})
+    watched = [weakref.ref(array) for array in arrays.values()]
+    gc.disable()
+    try:
+        with open_runner(model, dtype=dtype):
+            del model, arrays
+            assert all(array() is None for array in watched)
+    finally:
+        gc.enable()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -24,7 +23,7 @@ class TensorStore:
         self._wholes: dict[View, View] = {}
 
     def vector(self, view: View) -> Tensor:
-        return self._read(view).flatten().float()
+        return read_view(view, self.readers[view.name]()).flatten().float()
 
     def new_vector(self, values: Tensor) -> View:
         return self._define((values.numel(),), values.flatten().float().detach)
@@ -35,7 +34,8 @@ class TensorStore:
             return view
         if len(view.shape) == 2 and (np.diff(rows) == 1).all():
             return row_range(view, int(rows[0]), len(rows))
-        return self._define((len(rows), view.columns), lambda: self._matrix(view)[torch.from_numpy(rows)])
+        read = self._matrix_reader(view)
+        return self._define((len(rows), view.columns), lambda: read()[torch.from_numpy(rows)])
 
     def stack(self, views: Sequence[View]) -> View:
         """One whole matrix with the rows of all of these."""
@@ -49,16 +49,15 @@ class TensorStore:
             len(view.shape) == len(joined.strides) == 2 and view == row_range(joined, start, view.rows)
             for view, start in zip(views, starts, strict=False)
         ):
-            return self._define(shape, partial(self._matrix, joined))
-        return self._define(shape, lambda: torch.cat([self._matrix(view) for view in views]))
+            return self._define(shape, self._matrix_reader(joined))
+        readers = [self._matrix_reader(view) for view in views]
+        return self._define(shape, lambda: torch.cat([read() for read in readers]))
 
     def whole_matrix(self, view: View) -> View:
         """A [rows, columns] tensor of its own. Equal views get the same one, which keeps a tie."""
         if view not in self._wholes:
             trainable = self.specs[view.name].trainable
-            self._wholes[view] = self._define(
-                (view.rows, view.columns), partial(self._matrix, view), trainable
-            )
+            self._wholes[view] = self._define((view.rows, view.columns), self._matrix_reader(view), trainable)
         return self._wholes[view]
 
     def _define(self, shape: tuple[int, ...], read: Callable[[], Tensor], trainable: bool = True) -> View:
@@ -66,11 +65,10 @@ class TensorStore:
         self.specs[name], self.readers[name] = TensorSpec(shape, trainable), read
         return View.whole(name, shape)
 
-    def _read(self, view: View) -> Tensor:
-        return read_view(view, self.readers[view.name]())
-
-    def _matrix(self, view: View) -> Tensor:
-        return self._read(view).reshape(view.rows, view.columns)
+    def _matrix_reader(self, view: View) -> Callable[[], Tensor]:
+        """It does not refer to the store, since that cycle would keep the model's weights in memory."""
+        read = self.readers[view.name]
+        return lambda: read_view(view, read()).reshape(view.rows, view.columns)
 
 
 def row_range(view: View, start: int, count: int) -> View:
