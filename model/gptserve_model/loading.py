@@ -32,7 +32,7 @@ def load_model(
     importing = importing or ImportSettings()
     try:
         if path.is_file() and not is_checkpoint(path) and not is_gguf(path):
-            return import_checkpoint(path, importing)
+            return import_checkpoint(path, importing, record)
         on_hub = HUB_GGUF.fullmatch(name) if isinstance(source, str) and not path.parent.exists() else None
         if path.suffix in FILE_SUFFIXES and not path.exists() and not on_hub:
             raise ModelError("there is no such file")

@@ -1,4 +1,3 @@
-import contextlib
 import logging
 
 import pytest
@@ -24,13 +23,8 @@ def real_worker():
 @pytest.fixture(autouse=True)
 def worker_in_this_process(request, monkeypatch):
     """Starting Python and torch takes far longer than the job itself."""
-
-    def run_worker(folder, _):
-        with contextlib.chdir(folder):
-            worker.main()
-
     if "real_worker" not in request.fixturenames:
-        monkeypatch.setattr(launch, "run_worker", run_worker)
+        monkeypatch.setattr(launch, "run_worker", lambda folder, _: worker.do_job(folder))
 
 
 @pytest.fixture

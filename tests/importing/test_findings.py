@@ -103,7 +103,9 @@ def test_the_placement_that_logits_chose_is_kept_until_they_change(tmp_path):
 
 def test_the_authors_code_runs_at_every_start(tmp_path):
     given = {"heads": 2, "context": 16, "set": [*NO_EXTRAS, "ROPE_BASE=100.0"]}
-    assert through_source(tmp_path, build(source()), source(), **given).config.activation == "relu"
-    (tmp_path / "model.py").write_text(source().replace("nn.ReLU", "nn.SiLU"))
-    ours, _ = start(tmp_path, source=tmp_path / "model.py", tokenizer="none", **given)
-    assert ours.config.activation == "silu"
+    through_source(tmp_path, build(source()), source(), **given)
+    edited = source().replace("nn.ReLU", "nn.SiLU")
+    (tmp_path / "model.py").write_text(edited)
+    assert_same_model(
+        start(tmp_path, source=tmp_path / "model.py", tokenizer="none", **given)[0], build(edited)
+    )

@@ -60,7 +60,7 @@ def test_two_stale_constants_are_both_corrected(tmp_path):
     [
         ({}, {"SHARPNESS": 0.125}, "--set SHARPNESS=VALUE"),
         ({"WINDOW": 4}, {}, "--set WINDOW=VALUE"),
-        ({}, {"BLOCK_SIZE": 256}, "context would be 256 .* --context"),
+        ({}, {"BLOCK_SIZE": 256}, r"context would be 256 .*\n  --context N"),
     ],
 )
 def test_a_stale_number_that_loss_cannot_pin_down_is_asked_for(training, constants, wanted, tmp_path):
@@ -70,24 +70,18 @@ def test_a_stale_number_that_loss_cannot_pin_down_is_asked_for(training, constan
         through_source(tmp_path, trained(**training), source(**constants), **known, **with_chars(tmp_path))
 
 
-def test_an_edit_inside_the_class_is_noticed_too(tmp_path):
-    code = source().replace("* ROPE_BASE", "* 1e6")
-    with pytest.raises(ModelError, match=r"speaks against --rotary-base 1000000.0 \(100.0: "):
-        through_source(
-            tmp_path,
-            trained(),
-            code,
-            set=NO_EXTRAS,
-            heads=2,
-            context=64,
-            **with_chars(tmp_path),
-        )
+def test_a_stored_value_that_the_loss_speaks_against_is_kept_with_a_warning(tmp_path, said):
+    (tmp_path / "model.py").write_text(source())
+    saved, known = {"model": trained().state_dict(), "n_head": 4}, {"set": NO_EXTRAS, "rotary_base": 100}
+    ours = imported(tmp_path, saved, source=tmp_path / "model.py", **known, **with_chars(tmp_path))
+    assert ours.info.heads == (4, 4)
+    assert "Check --heads: the loss on your text speaks against heads = 4 (2: " in said.text
 
 
 def test_english_decides_nothing_for_a_model_of_something_else(tmp_path, said):
     scrambled = vocabulary_file(tmp_path, CHARS[::-1])
     ours = through_source(tmp_path, trained(), source(N_HEADS=4), tokenizer=scrambled)
-    assert ours.config.heads == 4
+    assert ours.info.heads == (4, 4)
     assert "matches your own class" not in said.text
     unproven = said.text.partition("Unproven: ")[2]
     for value in ("heads = 4", "ROPE_BASE = 100.0", "SHARPNESS = 1.0", "WINDOW = None", "context of 64"):

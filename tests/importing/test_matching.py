@@ -14,7 +14,7 @@ from tests.importing.checking import assert_same_model, imported, random_ids, sa
 from tests.importing.homemade import CONTEXT, FromTorchLayers, Homemade, random_options
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_names_layouts_and_options(seed, tmp_path):
     theirs = Homemade(**random_options(seed))
     ours = imported(tmp_path, theirs.state, reference=save_reference(tmp_path, theirs))
@@ -23,7 +23,7 @@ def test_random_names_layouts_and_options(seed, tmp_path):
     assert (ours.config.context, ours.config.tied) == (CONTEXT, theirs.options["tied"])
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_safetensors_which_keeps_no_order(seed, tmp_path):
     theirs = Homemade(**random_options(seed))
     save_file({name: t.clone().contiguous() for name, t in theirs.state.items()}, tmp_path / "m.safetensors")

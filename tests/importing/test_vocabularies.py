@@ -145,6 +145,32 @@ def test_a_vocabulary_with_its_merges(given, tmp_path):
     assert open_vocabulary(str(tmp_path / given)).tokenizer.encode(SAMPLE) == theirs.encode(SAMPLE).ids
 
 
+def test_a_byte_level_tokenizer_that_was_saved_with_no_decoder(tmp_path):
+    definition = json.loads(byte_level_bpe().to_str()) | {"decoder": None}
+    (tmp_path / "mine.json").write_text(json.dumps(definition))
+    tokenizer = open_vocabulary(str(tmp_path / "mine.json")).tokenizer
+    assert text_of(tokenizer, tokenizer.encode(SAMPLE)) == SAMPLE
+
+
+BYTE_TOKENS = dict(enumerate([*(bytes([byte]) for byte in range(256)), b"ai", b"\xc3\xa9", b"lai", b"u\n"]))
+RANKS = {token: id_ for id_, token in BYTE_TOKENS.items()}
+
+
+@pytest.mark.parametrize(
+    ("content", "middle"),
+    [
+        (BYTE_TOKENS, [259]),
+        ({"vocab": BYTE_TOKENS, "merges": {(97, 105): 256}}, [259]),
+        ({"mergeable_ranks": RANKS, "pat_str": r"\S+|\s"}, [*b"u\n"]),
+    ],
+)
+def test_a_pickle_of_tokens_that_are_bytes(content, middle, tmp_path):
+    (tmp_path / "vocab.pkl").write_bytes(pickle.dumps(content))
+    tokenizer = open_vocabulary(str(tmp_path / "vocab.pkl")).tokenizer
+    assert tokenizer.encode(SAMPLE) == [*b"Caf", 257, *b" a", *middle, 258, *b"t"]
+    assert text_of(tokenizer, tokenizer.encode(SAMPLE)) == SAMPLE
+
+
 @pytest.mark.network
 def test_gpt2_is_tiktokens_vocabulary():
     assert open_vocabulary("gpt2").tokenizer.encode("Hello world") == [15496, 995]

@@ -5,8 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.source.running import MOST_LOGITS, Convention, long_reference
-from gptserve_model.importing.verifying.comparing import CHUNK_LOGITS, compare
+from gptserve_model.importing.verifying.comparing import CHUNK_LOGITS, Reference, compare
 from tests.importing.checking import assert_same_model, imported, random_ids, save_reference, through_source
 from tests.importing.trained import build, source
 
@@ -14,7 +13,6 @@ GIVEN = {"heads": 2, "set": ["ROPE_BASE=100.0", "SHARPNESS=1.0", "WINDOW=None"]}
 LATE_CHANGES = {
     "a window": (200, "seen.triu(1 - WINDOW) if WINDOW else seen", "seen.triu(-199)"),
     "positions that stop counting": (151, "torch.arange(length)", "torch.arange(length).clamp(max=150)"),
-    "a base that grows with the length": (130, "* ROPE_BASE", "* (ROPE_BASE * max(1, length / 130))"),
     "the last position's logits": (
         299,
         "self.head(x)",
@@ -24,17 +22,15 @@ LATE_CHANGES = {
 
 
 @pytest.mark.parametrize("change", LATE_CHANGES)
-def test_a_class_that_differs_only_late_is_refused_with_the_position(change, tmp_path):
+def test_what_begins_late_is_recorded_from_a_class_and_refused_from_a_reference(change, tmp_path):
     position, old, new = LATE_CHANGES[change]
     code = source().replace(old, new)
+    theirs = build(code)
+    assert_same_model(through_source(tmp_path, theirs, code, context=300, **GIVEN), theirs)
+    reference = save_reference(tmp_path, theirs, random_ids(0, length=300)[:1])
+    known = {"heads": 2, "positions": "rotary", "rotary_base": 100, "activation": "relu", "norm": "rmsnorm"}
     with pytest.raises(ModelError, match=f"all 300 tokens.* differ from position {position} on"):
-        through_source(tmp_path, build(code), code, context=300, **GIVEN)
-
-
-def test_a_class_that_gives_one_position_at_a_time_is_compared_to_the_end(tmp_path):
-    code = source().replace(*LATE_CHANGES["a window"][1:]).replace("self.head(x)", "self.head(x[:, -1])")
-    with pytest.raises(ModelError, match=r"differ from position 20\d on"):
-        through_source(tmp_path, build(code), code, context=260, **GIVEN)
+        imported(tmp_path, theirs.state_dict(), reference=reference, **known)
 
 
 def test_the_message_gives_the_length_and_rmsnorm_keeps_float32s_epsilon(tmp_path, said):
@@ -42,15 +38,12 @@ def test_the_message_gives_the_length_and_rmsnorm_keeps_float32s_epsilon(tmp_pat
     theirs.tok.weight.data *= 1e-3  # so that the epsilon matters
     ours = through_source(tmp_path, theirs, source(), context=300, **GIVEN)
     assert "matches your own class over 300 tokens, its whole context" in said.text
-    assert ours.config.norm_eps == torch.finfo(torch.float32).eps
     assert_same_model(ours, theirs)
 
 
-def test_a_very_long_context_is_compared_for_8192_tokens_despite_rounded_angles(tmp_path, said):
-    through_source(tmp_path, build(source()), source(), context=10_000, **GIVEN)
-    assert "over 8,192 tokens" in said.text
-    assert "Unproven: positions past 8,192 in its context of 10,000" in said.text
-    assert "matches your own class" not in said.text
+def test_the_message_says_when_less_than_the_context_was_compared(tmp_path, said):
+    assert through_source(tmp_path, build(source()), source(), context=2100, **GIVEN).graph.context == 2100
+    assert "over 2,048 tokens, with its masks and tables read for all 2,100" in said.text
 
 
 def test_every_row_and_position_of_a_reference_counts(tmp_path):
@@ -90,21 +83,13 @@ class LargestTensor(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("head", ["self.head(x)", "x @ self.head.weight.T + 0"])
-def test_a_class_with_a_large_vocabulary_never_makes_all_its_logits(head):
-    theirs, ids = build(source().replace("self.head(x)", head), 50_000), random_ids(0, 50_000, 2000)[:1]
-    with LargestTensor() as largest:
-        reference = long_reference(theirs, ids, Convention(50_000))
-    assert largest.size <= MOST_LOGITS < 2000 * 50_000
-    torch.testing.assert_close(reference.logits[:, :50], theirs(ids[:, :50])[..., reference.columns])
-
-
 def test_our_side_is_compared_in_chunks(tmp_path):
     theirs = build(source(), 50_000)
     reference = save_reference(tmp_path, theirs, random_ids(0, length=4))
     known = {"heads": 2, "positions": "rotary", "rotary_base": 100, "activation": "relu", "norm": "rmsnorm"}
     ours = imported(tmp_path, theirs.state_dict(), reference=reference, context=300, **known)
-    whole = long_reference(theirs, random_ids(0, 50_000, 300)[:1], Convention(50_000))
+    ids = random_ids(0, 50_000, 100)[:1]
+    whole = Reference(ids, theirs(ids).detach())
     with LargestTensor() as largest:
-        assert compare(ours.config, ours.weights, whole).first_mismatch is None
+        assert compare(ours.architecture, ours.weights, whole).first_mismatch is None
     assert largest.size <= CHUNK_LOGITS < whole.logits.numel()

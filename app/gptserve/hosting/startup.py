@@ -70,7 +70,7 @@ def start_engine(
 def open_catalog(
     source: Source, importing: ImportSettings, settings: RunnerSettings, max_queue: int
 ) -> Iterator[Catalog]:
-    """One model, or all that a folder has. A folder and our own checkpoint files are watched for changes."""
+    """One model, or all that a folder has. A folder or a single file is watched for changes."""
     catalog, time_slicer = Catalog(), TimeSlicer()
     path = Path(source).expanduser() if source and not isinstance(source, LiveModule) else None
 
@@ -83,8 +83,9 @@ def open_catalog(
         watcher.start(already_loaded=False)
         log.info("Watching %s for .safetensors checkpoints and Hugging Face folders.", path)
     else:
-        if path and path.is_file() and is_checkpoint(path):
-            watcher = Watcher(catalog, lambda _: model_at(path), load)
+        if path and path.is_file():
+            # An import may take longer than its script's time between saves, so it checks its own reading.
+            watcher = Watcher(catalog, lambda _: model_at(path), load, reads_whole=not is_checkpoint(path))
         engine = load(source)
         catalog.put(engine.model.name, engine)
         del engine  # Otherwise this frame would keep a replaced model alive.

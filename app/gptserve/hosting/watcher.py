@@ -37,13 +37,19 @@ class _Attempt:
 class Watcher:
     """Polls on a thread of its own, and loads each model that is new or changed.
 
-    `find` lists the models, given the last listing. `load` takes a model's path and its name.
+    `find` lists the models, given the last listing. `load` takes a model's path and its name. A model
+    whose file was rewritten while it loaded is dropped, unless `load` makes sure that it `reads_whole` files.
     """
 
     def __init__(
-        self, catalog: Catalog, find: Callable[[Models], Models], load: Callable[[Path, str], Engine]
+        self,
+        catalog: Catalog,
+        find: Callable[[Models], Models],
+        load: Callable[[Path, str], Engine],
+        reads_whole: bool = False,
     ) -> None:
         self._catalog, self._find, self._load = catalog, find, load
+        self._reads_whole = reads_whole
         self._seen = find({})  # This is what the last poll found.
         self._attempts: dict[str, _Attempt] = {}
         self._problem: str | None = None  # This is what went wrong with the last poll.
@@ -88,7 +94,7 @@ class Watcher:
         intact = False
         try:
             now = self._find(self._seen).get(name)
-            intact = not (now and attempt.version.was_rewritten(now))
+            intact = self._reads_whole or not (now and attempt.version.was_rewritten(now))
         finally:
             if intact:
                 attempt.due = math.inf

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import read_safetensors
+from gptserve_model.storage.files import read_when_whole
 
 # torch.compile and DistributedDataParallel put these before the names of a model's tensors.
 WRAPPER_PREFIXES = re.compile(r"(^|(?<=\.))_orig_mod\.|^(module\.)+")
@@ -89,6 +90,10 @@ class Saved:
 
 def read_saved(path: Path) -> Saved:
     """Find the model's weights in a file, however they are nested, and keep what is stored beside them."""
+    return read_when_whole(path, _read_saved)
+
+
+def _read_saved(path: Path) -> Saved:
     with path.open("rb") as file:
         start = file.read(SIGNATURE_BYTES)
     # A safetensors file begins with its header's length, in 8 bytes of which the last is 0, and then JSON.
@@ -97,7 +102,7 @@ def read_saved(path: Path) -> Saved:
         if not is_safetensors and re.match(signature, start, re.DOTALL):
             raise ModelError(f"it is {kind}; {advice}")
     if is_safetensors or not start.startswith((b"PK\x03\x04", b"\x80")):
-        tensors, _ = read_safetensors(path)
+        tensors, _ = read_safetensors(path, mapped=False)  # Its script may save over it at any time.
         root: Any = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
     else:
         root = _torch_load(path)

@@ -26,10 +26,7 @@ class Findings:
 
 
 class FindingsCache:
-    """One checkpoint's findings. Make it before the checkpoint is read, so that a change meanwhile shows.
-
-    Nothing is kept for `--source`, because the author's code can read any file.
-    """
+    """One checkpoint's findings. Make it before the checkpoint is read, so that a change meanwhile shows."""
 
     def __init__(self, checkpoint: Path, settings: ImportSettings) -> None:
         self._cache = ModelCache(f"import {checkpoint.resolve()}")
@@ -46,9 +43,7 @@ class FindingsCache:
             self._cache.put(self._state(inputs), ({}, {"findings": json.dumps(asdict(findings))}))
 
     def _is_usable(self) -> bool:
-        return (
-            not self._settings.source and self._stamps is not None and self._current_stamps() == self._stamps
-        )
+        return self._stamps is not None and self._current_stamps() == self._stamps
 
     def _current_stamps(self) -> str | None:
         """None if a file is missing, which is for its reader to report."""

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,33 +18,24 @@ from gptserve_model.importing.inferring.assembly import (
     Questions,
     as_flags,
     assemble,
+    predictor,
     questions,
     relevant,
 )
-from gptserve_model.importing.inferring.names import meaning
 from gptserve_model.importing.inferring.placements import Placements
 from gptserve_model.importing.inferring.roles import Roles, no_place
 from gptserve_model.importing.inferring.stored import NANOGPT_ANSWERS, is_nanogpt, stored_facts
 from gptserve_model.importing.settings import ImportSettings, flag
-from gptserve_model.importing.source.launch import assignment, run_source
 from gptserve_model.importing.verifying.comparing import Reference
-from gptserve_model.importing.verifying.evidence import Evidence
-from gptserve_model.importing.verifying.matching import Match, Placement, match
+from gptserve_model.importing.verifying.evidence import Evidence, Subject
+from gptserve_model.importing.verifying.matching import Placement, match
 from gptserve_model.importing.vocabularies import choose_vocabulary
 from gptserve_model.model import Model
+from gptserve_model.module_model import ModuleModel
 from gptserve_model.weights import check_weights, weight_shapes
 
 PLACEHOLDERS = {"heads": "N", "activation": "NAME", "positions": "KIND", "context": "N"}  # nothing is usual
 OFTEN_STALE = {"heads", "rotary_base"}  # even in a class that was built again to write a reference
-# What an edit to a class, or a default deep inside it, can change while the checkpoint still loads.
-EDITABLE = OFTEN_STALE | {
-    "activation",
-    "attention_scale",
-    "embedding_scale",
-    "norm",
-    "norm_placement",
-    "positions",
-}
 
 
 class Claim(NamedTuple):
@@ -53,16 +45,21 @@ class Claim(NamedTuple):
     qualified: str
 
 
-def import_checkpoint(path: Path, settings: ImportSettings) -> Model:
+def import_checkpoint(path: Path, settings: ImportSettings, record: bool = True) -> Model | ModuleModel:
     if settings.source and settings.reference:
         raise ModelError("give --source or --reference, not both")
-    if settings.set and not settings.source:
-        raise ModelError("--set is for the class in --source")
+    if settings.source:
+        # It is imported late, so that other starts do not wait for it.
+        from gptserve_model.importing.source.launch import import_by_source
+
+        return import_by_source(path, settings, record)
+    if settings.set or settings.python:
+        raise ModelError(f"{'--set' if settings.set else '--python'} is for the code in --source")
     return _Import(path, settings).run()
 
 
 class _Import:
-    """One checkpoint on its way to a model: by its class, by a reference, or by flags alone."""
+    """One checkpoint with no code, on its way to a model by its tensors' names and a reference or flags."""
 
     def __init__(self, path: Path, settings: ImportSettings) -> None:
         self._path, self._settings = path, settings
@@ -75,8 +72,7 @@ class _Import:
         self._roles, self._questions = next(self._other_placements)
         self._context = settings.context or _shown_context(self._roles, self._stored)
         self._vocabulary = choose_vocabulary(path, self._saved, len(self._roles.embedding), settings)
-        parameters = sum(tensor.numel() for tensor in self._saved.tensors.values())
-        self._evidence = Evidence(settings, self._vocabulary.tokenizer, parameters)
+        self._evidence = Evidence(settings, self._vocabulary.tokenizer)
 
     def run(self) -> Model:
         tokenizer = self._vocabulary.tokenizer
@@ -96,65 +92,41 @@ class _Import:
         """Settle what the tensors leave open, test it by loss, and say what stays unproven."""
         evidence, name = self._evidence, self._path.name
         try:
-            if self._settings.source:
-                answers, context, claim = self._by_source()
-            elif self._settings.reference:
+            if self._settings.reference:
                 answers, context, claim = self._by_reference(self._settings.reference)
             else:
                 answers, context, claim = self._by_flags()
             assemble(self._roles, answers, context)  # This refuses answers that make no valid model.
         except ValidationError as error:
             raise ModelError(describe(error)) from None
-        evidence.test_vocabulary(self._roles, answers, context, self._vocabulary.is_stored)
+        evidence.test_vocabulary(self._subject(answers, context), self._vocabulary.is_stored)
         evidence.report(logging.INFO, f"It is {as_flags(relevant(answers))} --context {context}")
-        if unproven := "; ".join(evidence.unproven):
-            evidence.report(logging.WARNING, f"{name} {claim.qualified}. Unproven: {unproven}.")
-        else:
-            evidence.report(logging.INFO, f"{name} {claim.plain}.")
+        evidence.conclude(name, *claim)
         placement = next(index for index, roles in enumerate(self._tried) if roles is self._roles)
         return Findings(placement, answers, context, evidence.messages)
-
-    def _by_source(self) -> tuple[Answers, int, Claim]:
-        settings, evidence = self._settings, self._evidence
-        self._check_length(self._context)
-        references, outcome = run_source(self._path, self._roles, settings, self._context, evidence.sample)
-        assert outcome.context
-        context, longest = outcome.context, references[-1]
-        found = self._match(references, outcome.length_limit)
-        evidence.unproven += outcome.unproven
-
-        given = {meaning(name) or name for name, _ in map(assignment, settings.set)}
-        if outcome.context_is_constant:
-            evidence.test_context(self._roles, found.answers, context, "your constant", ask=True)
-        elif not self._context and "context" not in given:
-            evidence.test_context(self._roles, found.answers, context, "its table of sinusoids", ask=False)
-        vouched = given | settings.architecture.keys() | self._stored_and_used(found.answers)
-        untested = EDITABLE - set(outcome.tested)
-        unconfirmed = evidence.test_answers(self._roles, found.answers, context, untested, vouched)
-        if outcome.heads_are_constant and "heads" in unconfirmed:
-            evidence.unproven.append(f"heads = {found.answers['heads']} (your constant)")
-
-        extent = self._extent(longest.length, context)
-        if len(longest.positions) < longest.length:
-            extent += f", at {len(longest.positions)} positions, since it gives one at a time"
-        return found.answers, context, _compared("your own class", "your class as built here", extent, found)
 
     def _by_reference(self, path: Path) -> tuple[Answers, int, Claim]:
         reference, table = Reference.read(path, len(self._roles.embedding)), self._roles.positions
         context = self._context or (reference.length if table is None else len(table))
         self._check_length(max(context, reference.length))
-        found = self._match([reference])
+        found = match(itertools.chain([(self._roles, self._questions)], self._other_placements), reference)
+        self._roles = found.roles
+        subject = self._subject(found.answers, context)
         if not self._context and table is None:
             self._evidence.unproven.append(
                 f"a context of {context:,} (the reference's length; see --context)"
             )
         elif not self._context:
-            self._evidence.test_context(
-                self._roles, found.answers, context, "its table of sinusoids", ask=False
-            )
-        self._evidence.test_answers(self._roles, found.answers, context, OFTEN_STALE, vouched=OFTEN_STALE)
-        extent = self._extent(reference.length, context)
-        return found.answers, context, _compared("the reference", "the reference", extent, found)
+            self._test_table_as_context(subject)
+        self._evidence.test_answers(self._roles, found.answers, subject, OFTEN_STALE, vouched=OFTEN_STALE)
+        how = (
+            f"over {self._extent(reference.length, context)}: logits differ by at most {found.difference:.1e}"
+        )
+        return (
+            found.answers,
+            context,
+            Claim(f"matches the reference {how}", f"agrees with the reference {how}"),
+        )
 
     def _by_flags(self) -> tuple[Answers, int, Claim]:
         roles, asked = self._roles, self._questions
@@ -168,22 +140,24 @@ class _Import:
         answers = _known_answers(roles, asked, known, context)
         assert context
         assemble(roles, answers, context)  # flags that do not fit together are refused before any is tested
-        unconfirmed = self._evidence.test_answers(roles, answers, context, known, vouched)
+        subject = self._subject(answers, context)
+        unconfirmed = self._evidence.test_answers(roles, answers, subject, known, vouched)
         if unconfirmed:
             self._evidence.unproven.append(as_flags({name: answers[name] for name in unconfirmed}))
         if roles.scalars:
             self._evidence.unproven.append(f"that {', '.join(list(roles.scalars)[:4])} can be left out")
         if not self._context:
-            self._evidence.test_context(roles, answers, context, "its table of sinusoids", ask=False)
+            self._test_table_as_context(subject)
         self._evidence.unproven.append("that its code does nothing else, which --source would check")
         return answers, context, Claim("was not compared with its class", "was not compared with its class")
 
     def _placements(self) -> Iterator[Placement]:
         """By the tensors' names; and then by their shapes, if there are logits to choose among those."""
         placements, settings = Placements(self._saved.tensors), self._settings
-        has_logits = settings.source or settings.reference
         failures = []
-        for find in (placements.by_names, placements.by_shapes) if has_logits else (placements.by_names,):
+        for find in (
+            (placements.by_names, placements.by_shapes) if settings.reference else (placements.by_names,)
+        ):
             try:
                 candidates = find()
             except ModelError as error:
@@ -204,11 +178,20 @@ class _Import:
     def _stored_and_used(self, answers: Answers) -> set[str]:
         return {name for name, value in self._stored.items() if answers.get(name) == value}
 
-    def _match(self, references: list[Reference], length_limit: int | None = None) -> Match:
-        placements = itertools.chain([(self._roles, self._questions)], self._other_placements)
-        found = match(placements, references, length_limit)
-        self._roles = found.roles
-        return found
+    def _subject(self, answers: Answers, context: int) -> Subject:
+        roles, last = self._roles, self._roles.layers[-1]
+        matrices = [roles.embedding, *(part.weight for part in [*last.qkv, *last.mlp_in, last.mlp_out])]
+        matrices += [] if roles.head is None else [roles.head]
+        parameters = sum(tensor.numel() for tensor in self._saved.tensors.values())
+        return Subject(
+            partial(predictor, roles, answers), len(roles.embedding), context, parameters, matrices
+        )
+
+    def _test_table_as_context(self, subject: Subject) -> None:
+        if finding := self._evidence.test_context(subject, "its table of sinusoids"):
+            advice = "give the length that you trained with"
+            self._evidence.report(logging.WARNING, f"Check --context: {finding}; {advice}.")
+            self._evidence.unproven.append(f"a context of {subject.context:,} (its table of sinusoids)")
 
     def _check_length(self, tokens: int | None) -> None:
         table = self._roles.positions
@@ -224,11 +207,6 @@ class _Import:
             "could begin"
         )
         return f"{compared:,} tokens"
-
-
-def _compared(plain: str, qualified: str, extent: str, found: Match) -> Claim:
-    how = f"over {extent}: logits differ by at most {found.difference:.1e}"
-    return Claim(f"matches {plain} {how}", f"agrees with {qualified} {how}")
 
 
 def _is_round(value: float) -> bool:

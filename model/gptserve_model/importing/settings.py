@@ -59,9 +59,14 @@ class ImportSettings(Architecture):
     """Those facts, and where to find evidence for them."""
 
     source: str | None = Field(
-        None, description="FILE[:Class], the .py file or notebook with the model's class."
+        None,
+        description="FILE[:NAME], a .py file or notebook with the model's class, or with a function that "
+        "takes the checkpoint's path and returns the loaded module.",
     )
     set: list[str] = Field([], description="NAME=VALUE, for a constructor argument or constant of --source.")
+    python: Path | None = Field(
+        None, description="The Python or virtual environment that has the packages that --source needs."
+    )
     reference: Path | None = Field(
         None, description="A safetensors file of input_ids and the model's logits."
     )

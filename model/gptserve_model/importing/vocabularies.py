@@ -15,6 +15,7 @@ from gptserve_model.formats.huggingface.loading import read_tokenizer
 from gptserve_model.formats.torch_files import Saved, flatten, read_plain_pickle, words
 from gptserve_model.importing.inferring.stored import is_nanogpt, nanogpt_vocabulary
 from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.importing.tokenizer_objects.byte_pairs import from_ranks
 from gptserve_model.storage.files import read_json, read_text
 from gptserve_model.tokenizers.sentencepiece import convert_sentencepiece
 from gptserve_model.tokenizers.tokenizer import Tokenizer
@@ -45,6 +46,10 @@ GPT2_VOCABULARIES = (50257, 50304)
 STARTS, ENDS = ("<s>", "<bos>", "<sos>", "<|endoftext|>"), ("</s>", "<eos>", "<|endoftext|>")
 
 
+class NoVocabulary(ModelError):
+    """A checkpoint that holds no vocabulary, for which none was given."""
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """A tokenizer, with how its texts begin and end."""
@@ -72,7 +77,7 @@ def choose_vocabulary(path: Path, saved: Saved, rows: int, settings: ImportSetti
         vocabulary = open_vocabulary("gpt2")
     else:
         likely = " (its size suggests --tokenizer gpt2)" if rows in GPT2_VOCABULARIES else ""
-        raise ModelError(
+        raise NoVocabulary(
             f"it holds no vocabulary for its {rows} tokens{likely}. Give --chars TRAINING_TEXT for "
             "sorted(set(text)), --tokenizer FILE_OR_HUB_NAME, or --tokenizer none to work with token ids"
         )
@@ -160,10 +165,12 @@ def _read_file(path: Path) -> Tokenizer:
         return Tokenizer(convert_sentencepiece(path))
     if suffix in (".pkl", ".pickle"):
         content = read_plain_pickle(path)
+        if tokenizer := _from_bytes(content):
+            return tokenizer
     elif suffix == ".json":
         content = read_json(path)
         if isinstance(content, dict) and isinstance(content.get("model"), dict):
-            return Tokenizer(json.dumps(content))
+            return from_definition(json.dumps(content))
     else:
         content = [line.strip() for line in read_text(path).rstrip().split("\n")]
     tokens = as_tokens(content) or stored_vocabulary(dict(flatten(content)))
@@ -172,6 +179,38 @@ def _read_file(path: Path) -> Tokenizer:
             f"{path.name} holds no vocabulary: a list of distinct tokens, or a stoi or itos mapping"
         )
     return from_tokens(tokens)
+
+
+def from_definition(definition: str) -> Tokenizer:
+    """From the JSON of the tokenizers library, as training code leaves it."""
+    inner = tokenizers.Tokenizer.from_str(Tokenizer(definition).definition)  # That names a fault in it.
+    if getattr(inner.model, "dropout", None):  # It is for training, and is random.
+        inner.model.dropout = None
+    # Training needs no decoder, so it is often left out.
+    if not inner.decoder and '"ByteLevel"' in json.dumps(json.loads(definition).get("pre_tokenizer")):
+        inner.decoder = decoders.ByteLevel()
+    return Tokenizer(inner.to_str())
+
+
+def _from_bytes(content: Any) -> Tokenizer | None:
+    """A byte-level BPE whose ids are the order of its merges, alone or inside a pickled dict or object."""
+    parts = {path.rpartition(".")[2].lstrip("_"): value for path, value in flatten(content)}
+    for mapping in (value for value in (content, *parts.values()) if isinstance(value, dict)):
+        ranks = {k: v for k, v in mapping.items() if isinstance(k, bytes) and type(v) is int}
+        ranks = ranks or {v: k for k, v in mapping.items() if isinstance(v, bytes) and type(k) is int}
+        if ranks and len(ranks) == len(mapping):
+            if sum(len(token) == 1 for token in ranks) < 256:
+                raise ModelError("its tokens are bytes, but some of the 256 single bytes are missing")
+            texts = {token.decode("latin-1"): id_ for token, id_ in ranks.items()}
+            special = {
+                text: id_ for text, id_ in texts.items() if text.startswith("<|") and SPECIAL.fullmatch(text)
+            }
+            ranks = {token: id_ for token, id_ in ranks.items() if id_ not in special.values()}
+            pattern = parts.get("pat_str") or parts.get("pattern")
+            if isinstance(parts.get("special_tokens"), dict):
+                special |= parts["special_tokens"]
+            return from_ranks(ranks, pattern if isinstance(pattern, str) else None, special)
+    return None
 
 
 def from_training_text(path: Path, rows: int) -> Tokenizer:

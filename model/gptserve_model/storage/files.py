@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, TypeVar
 
 from gptserve_model.errors import GptserveError, ModelError, TextError
 
@@ -29,6 +29,10 @@ BINARY_SIGNATURES = {
 # The pauses were set by hand, and add up to about three seconds.
 REPLACE_PAUSES_SECONDS = (0.01, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5)
 FSYNC_UNSUPPORTED_ERRNOS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+# Set by hand. A file that has not grown for the first of these is no longer being written.
+WRITE_PAUSE_SECONDS, LONGEST_WRITE_SECONDS = 0.2, 120.0
+
+Read = TypeVar("Read")
 
 
 class WriteError(GptserveError, OSError):
@@ -91,6 +95,25 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
     """The file's name, size, mtime and ctime. `cp -p` and `tar` keep the mtime, but not the ctime."""
     status = path.stat()
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def read_when_whole(path: Path, read: Callable[[Path], Read]) -> Read:
+    """Reads again if the file changes meanwhile, as it does while a training script saves over it."""
+    deadline = time.monotonic() + LONGEST_WRITE_SECONDS
+    while True:
+        before = file_stamp(path)
+        try:
+            result = read(path)
+        except GptserveError:
+            if time.time() - before[2] / 1e9 < WRITE_PAUSE_SECONDS:
+                time.sleep(WRITE_PAUSE_SECONDS)
+            if file_stamp(path) == before or time.monotonic() > deadline:
+                raise
+        else:
+            if file_stamp(path) == before:
+                return result
+            if time.monotonic() > deadline:
+                raise ModelError(f"{path.name} keeps changing while it is read")
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """What the names that authors give to tensors and settings usually mean."""
 
 import re
+from functools import lru_cache
 
 MEANINGS = {
     "heads": r"(n|num|nb|no|number)?(of)?(att|attn|attention|q|query)?heads?(count|num|number)?|nh",
-    "kv_heads": r"(n|num)?(kv|keyvalue)(heads?|groups)",
+    "kv_heads": r"(n|num)?((kv|keyvalue)(heads?|groups)|querygroups)",
     "head_size": r"head(size|dim)|d(head|k|v)|dimhead",
     "width": r"(n|d|dim|num)?(embd|embed|emb|embedding|model)s?(dim|size|dimension)?"
     r"|dim|width|hidden(size|dim)",
@@ -33,6 +34,7 @@ RUN_TOGETHER = re.compile(rf"([qkvocw]??)((?:{PARTS})+)([qkvo]?)")
 FIRST_PART = re.compile(rf"(?:{PARTS})(?=(?:{PARTS})*$)")
 
 
+@lru_cache(maxsize=4096)
 def meaning(name: str) -> str | None:
     """The quantity that a setting called `name` holds, in any style of spelling."""
     plain = name.lower().replace("_", "")

@@ -47,8 +47,7 @@ def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: 
         except CannotCall as error:
             errors.append(error)
         else:
-            last = found.caller.last if found.caller.convention.reading == "last" else None
-            return LanguageModule(stand_in, found.caller, found.vocab_size, length, last)
+            return found.language_module(length)
     raise errors[0]
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,7 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.modules.stand_in import UNCOMPILED
+from gptserve_model.importing.modules.stand_in import CPU, UNCOMPILED
 
 Call = Callable[[Any, Tensor], Any]
 Layout = Literal["batch first", "time first", "one row", "flat"]
@@ -167,8 +166,9 @@ def _takes_use_cache(module: nn.Module) -> bool:
 def _calls_compiled_code(module: nn.Module) -> bool:
     """Whether `torch.compile` decorates a method or a function beside it, which no copy can take off."""
     kinds = {base for part in module.modules() for base in type(part).__mro__}
-    files = {sys.modules.get(kind.__module__) for kind in kinds}
-    values = [value for scope in (*kinds, *filter(None, files)) for value in list(vars(scope).values())]
+    values = [value for kind in kinds for value in vars(kind).values()]
+    files = {id(value.__globals__): value.__globals__ for value in values if type(value) is FunctionType}
+    values += [value for scope in files.values() for value in list(scope.values())]
     return any(type(value) is FunctionType and hasattr(value, UNCOMPILED) for value in values)
 
 
@@ -208,33 +208,42 @@ class _LossReached(BaseException):
         self.logits = logits
 
 
-class _Interception(TorchFunctionMode):
-    """Keeps new tensors on the module's device, and reads the logits that forward would not return.
+class OnDevice(TorchFunctionMode):
+    """Keeps new tensors on one device. Training scripts often name theirs in a global variable."""
 
-    Training scripts often name their device in a global variable, which a copy of the module still reads.
-    """
-
-    def __init__(self, device: torch.device, convention: Convention, shape: tuple[int, int]) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         super().__init__()
-        self._device, self._convention, self._shape = device, convention, shape
+        self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, reading = kwargs or {}, self._convention.reading
+        kwargs = kwargs or {}
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": self._redirected(kwargs["device"])}
         elif func is Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             args = (args[0], self._redirected(args[1]), *args[2:])
         elif func is Tensor.cuda:
             return args[0].to(self._device)
-        elif func in (F.cross_entropy, F.nll_loss) and reading in ("loss", "shifted loss"):
-            if _holds_rows(logits := args[0].movedim(1, -1) if args[0].ndim > 2 else args[0], self._shape):
-                raise _LossReached(logits)
-        elif func is Tensor.__getitem__ and reading == "unsliced" and self._takes_last_position(*args):
-            return args[0]
         return func(*args, **kwargs)
 
     def _redirected(self, device: Any) -> Any:
         return device if str(device) == "meta" else self._device
+
+
+class _Interception(OnDevice):
+    """Also reads the logits that forward would not return."""
+
+    def __init__(self, device: torch.device, convention: Convention, shape: tuple[int, int]) -> None:
+        super().__init__(device)
+        self._convention, self._shape = convention, shape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reading = self._convention.reading
+        if func in (F.cross_entropy, F.nll_loss) and reading in ("loss", "shifted loss"):
+            if _holds_rows(logits := args[0].movedim(1, -1) if args[0].ndim > 2 else args[0], self._shape):
+                raise _LossReached(logits)
+        elif func is Tensor.__getitem__ and reading == "unsliced" and self._takes_last_position(*args):
+            return args[0]
+        return super().__torch_function__(func, types, args, kwargs)
 
     def _takes_last_position(self, tensor: Tensor, index: Any) -> bool:
         if tensor.ndim != 3 or tensor.shape[:2] != self._shape:

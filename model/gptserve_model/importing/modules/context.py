@@ -23,6 +23,7 @@ from gptserve_model.importing.modules.faults import lookahead_of
 # A whole context is run only within these limits, which keep the check to about a second on two cores and
 # to 256 MB of logits. The work is counted in parameters times tokens.
 MOST_WORK, MOST_LOGITS, MOST_TOKENS = 2**34, 2**26, 2048
+SLICED_LENGTHS = (5, 7)  # A slice that has both of these lengths follows the input.
 PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.addmm, torch.einsum, torch.lstm)
 
 
@@ -45,6 +46,8 @@ def shown_context(module: nn.Module, call: Call | None) -> int:
             sizes = {len(table.weight) for table in learned if id(table.weight) in seen.tables}
             if len(sizes) == 1:
                 return sizes.pop()
+        if length := _sliced_table_length(module, call):
+            return length
     raise ModelError(
         f"{type(module).__name__} does not show its context. "
         "Give context=N, the number of tokens that it was trained to see at once"
@@ -86,6 +89,34 @@ def _configured_context(module: nn.Module) -> int | None:
         return None
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def _sliced_table_length(module: nn.Module, call: Call | None) -> int | None:
+    """The length of a parameter from which forward cuts one row for each token."""
+    found, sizes = find_convention(module, max(SLICED_LENGTHS), call), []
+    for length in SLICED_LENGTHS:
+        with _Slices(length) as seen:
+            found.caller.last(torch.zeros(1, length, dtype=torch.long, device="cpu"))
+        sizes.append(seen.sizes)
+    common = set.intersection(*sizes)
+    return common.pop() if len(common) == 1 else None
+
+
+class _Slices(TorchFunctionMode):
+    """Notes the sizes of the axes of parameters that are cut to a given length."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+        self.sizes: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.__getitem__ and isinstance(args[0], nn.Parameter) and args[0].requires_grad:
+            cut = [pair for pair in zip(args[0].shape, result.shape, strict=False) if pair[0] != pair[1]]
+            if args[0].ndim == result.ndim > 1 and len(cut) == 1 and cut[0][1] == self._length:
+                self.sizes.add(cut[0][0])
+        return result
 
 
 class _PositionTables(TorchFunctionMode):

@@ -25,6 +25,7 @@ from gptserve_model.importing.modules.calling import (
     is_from_transformers,
 )
 from gptserve_model.importing.modules.faults import RESHAPED_LEAK, Fault, differs, fault_of
+from gptserve_model.language_module import LanguageModule
 
 PROBE_TOKENS = 23  # It is prime, so a module that needs a multiple of some length shows that at once.
 LAST_ONLY_PROBE_TOKENS = 7  # Each position takes a pass.
@@ -44,6 +45,10 @@ class Found:
 
     caller: Caller
     vocab_size: int
+
+    def language_module(self, context: int) -> LanguageModule:
+        last = self.caller.last if self.caller.convention.reading == "last" else None
+        return LanguageModule(self.caller.module, self.caller, self.vocab_size, context, last)
 
 
 def random_ids(vocab_size: int, rows: int, length: int) -> Tensor:

@@ -122,6 +122,10 @@ def _way_to_serve(
     kind = type(unwrapped(module))
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "YOUR_NOTEBOOK.ipynb"
     command = ["gptserve", "serve", str(kept), "--source", f"{file}:{kind.__name__}"]
+    with suppress(Exception):  # Nothing may keep the message from saying where the weights are.
+        from gptserve_model.importing.source.recalling import recalled_settings
+
+        command += [word for setting in recalled_settings(unwrapped(module)) for word in ("--set", setting)]
     if isinstance(context := keywords.get("context"), int):
         command += ["--context", str(context)]
     if keywords.get("tokenizer") is None:
@@ -129,6 +133,8 @@ def _way_to_serve(
     else:
         command += ["--tokenizer", _tokenizer_argument(keywords["tokenizer"], module, target)]
     when = "To serve them" if isinstance(error, RecordingError) else "Once that is put right, serve them"
+    if keywords.get("call"):
+        when = f"No flag can give `call`, so the forward of their class has to give logits. {when}"
     return f"{when} with their class:\n  {shlex.join(command)}"
 
 

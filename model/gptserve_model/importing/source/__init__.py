@@ -1,5 +1,5 @@
-"""Gets logits from the author's own class, in a process of its own.
+"""Makes a model of a checkpoint and its author's own code: a class to build, or a function that loads it.
 
-Only imports, definitions and constants are run, because many such files start training when they
-are imported. That guards against accidents, not against hostile code: it is the user's own file.
+Many such files start training when they are imported, so a statement that trains or writes is never run.
+That guards against accidents, not against hostile code: it is the user's own file.
 """

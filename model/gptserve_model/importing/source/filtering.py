@@ -1,130 +1,107 @@
-"""Reads a .py file or a notebook, and keeps the statements that only define things."""
+"""Sorts a file's top-level statements: those that only define things, and those that must never be run."""
 
 import ast
-import json
 import re
-from collections.abc import Iterator
-from importlib.util import decode_source
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from gptserve_model.errors import ModelError
-
-SHELL_OR_MAGIC = re.compile(r"^([ \t]*)(?:![a-zA-Z]|%{1,2}[a-z]\w+\b(?![ \t]*[)\],])).*", re.MULTILINE)
 SETTINGS_CLASS = re.compile(r"\w*(Config|Configuration|Args|Params|Hyperparameters|Settings)")
 PURE_CALLS = re.compile(
     r"int|float|bool|str|len|min|max|round|abs|dict|tuple|getattr|hasattr|math\.\w+|torch\.device"
     r"|torch\.(cuda|backends\.mps)\.is_available|(\w+\.)?(SimpleNamespace|Namespace|namedtuple|TypeVar|getLogger)"
     rf"|{SETTINGS_CLASS.pattern}"
 )
-
-
-def parse(path: Path) -> list[ast.stmt]:
-    """A notebook's cells are read in order, and one that is not Python is passed over."""
-    try:
-        if path.suffix.lower() != ".ipynb":
-            return _parse(decode_source(path.read_bytes()))
-        cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
-    except SyntaxError as error:
-        raise ModelError(
-            f"{path.name} is not valid Python at line {error.lineno or 1}: {error.msg}"
-        ) from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"{path.name} cannot be read as UTF-8 Python or as a notebook: {error}") from None
-    statements = []
-    for cell in cells:
-        try:
-            statements += _parse("".join(cell["source"]))
-        except SyntaxError:
-            continue
-    return statements
-
-
-def _parse(text: str) -> list[ast.stmt]:
-    try:
-        return ast.parse(text).body
-    except SyntaxError:
-        return ast.parse(SHELL_OR_MAGIC.sub(r"\1pass", text)).body
+PREPARES_IMPORTS = re.compile(r"sys\.(path|modules)\b|site\.addsitedir|torch\.serialization\.")
+# A call with one of these names trains, writes, downloads, waits for someone or ends the process.
+WORK = re.compile(
+    r"backward|step|fit|train\w*|\w*Trainer|DataLoader|Adam\w*|SGD|run\w*|main|generate|launch|spawn|Fire"
+    r"|\w*save\w*|dump|write\w*|tofile|makedirs|mkdir|remove|unlink|rmtree|rename"
+    r"|parse_(known_)?args|input|_?exit|quit|system|Popen|init|init_process_group|login"
+    r"|\w*download\w*|urlretrieve|urlopen|load_dataset"
+)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def is_definition(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         return statement.value is not None and is_constant(statement)
-    return isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
+    return isinstance(statement, (ast.Import, ast.ImportFrom, *DEFINITIONS))
 
 
 def is_constant(node: ast.AST) -> bool:
     """Whether it calls nothing but arithmetic and the constructors of settings."""
-    if isinstance(node, ast.Call) and not PURE_CALLS.fullmatch(ast.unparse(node.func)):
-        return False
-    defines_function = isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)
-    return defines_function or all(map(is_constant, ast.iter_child_nodes(node)))
+    calls = (part for part in _executed(node) if isinstance(part, ast.Call))
+    return all(PURE_CALLS.fullmatch(ast.unparse(call.func)) for call in calls)
 
 
-def constructor_arguments(statements: list[ast.stmt]) -> Iterator[tuple[str, ast.expr | None]]:
-    """What the script itself passes to its classes, as in `GPT(65, heads=8)`. None is a function's local."""
-    classes = {s.name: _parameter_names(s) for s in statements if isinstance(s, ast.ClassDef)}
-    for statement in (s for s in statements if not isinstance(s, ast.ClassDef)):
-        nodes = list(ast.walk(statement))
-        assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        local = assigned | {n.arg for n in nodes if isinstance(n, ast.arg)}
-        for call in (n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") in classes):
-            passed = [*zip(classes[ast.unparse(call.func)], call.args, strict=False)]
-            for name, value in passed + [(k.arg, k.value) for k in call.keywords if k.arg]:
-                hidden = isinstance(statement, ast.FunctionDef) and getattr(value, "id", "") in local
-                yield name, None if hidden else value
+def prepares_imports(statement: ast.stmt) -> bool:
+    """Whether it is like `sys.path.append("..")`, without which the imports after it fail."""
+    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign)
+    return is_simple and PREPARES_IMPORTS.match(ast.unparse(statement)) is not None
 
 
-def _parameter_names(definition: ast.ClassDef) -> list[str]:
-    for part in definition.body:
-        if isinstance(part, ast.FunctionDef) and part.name == "__init__":
-            return [parameter.arg for parameter in part.args.args[1:]]
-    return [ast.unparse(part.target) for part in definition.body if isinstance(part, ast.AnnAssign)]
+def is_main_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in names_read(statement.test)
 
 
-def calls_in_constructor(statements: list[ast.stmt], class_name: str) -> list[ast.Call]:
-    definitions = [s for s in statements if isinstance(s, ast.ClassDef) and s.name == class_name]
-    methods = [s for last in definitions[-1:] for s in last.body if getattr(s, "name", "") == "__init__"]
-    return [node for method in methods for node in ast.walk(method) if isinstance(node, ast.Call)]
+def is_script(statements: list[ast.stmt]) -> bool:
+    """Whether importing the file would set it to work."""
+    return any(does_work(s, statements) for s in statements if not is_main_guard(s))
 
 
-def choices(statements: list[ast.stmt], name: str, default: str) -> list[str]:
-    """The strings that the code tests the setting `name` against, or lists beside its default."""
-    found = [default]
-    for node in (node for statement in statements for node in ast.walk(statement)):
-        if isinstance(node, ast.Compare) and name in ast.unparse(node):
-            found += _strings([node])
-        elif isinstance(node, ast.Match) and name in ast.unparse(node.subject):
-            found += _strings([case.pattern for case in node.cases])
-        elif isinstance(node, ast.Dict) and default in (keys := _strings(list(filter(None, node.keys)))):
-            found += keys
-    return list(dict.fromkeys(found))
-
-
-def _strings(roots: list[ast.AST]) -> list[str]:
-    nodes = [node for root in roots for node in ast.walk(root)]
-    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-
-
-def names_reached(statements: list[ast.stmt], roots: set[str]) -> set[str]:
-    """The names, attributes and keys that the definitions called `roots` mention, directly or not."""
-    reached, pending = set(roots), roots
+def does_work(statement: ast.stmt, file: list[ast.stmt]) -> bool:
+    """Whether it looks like training or writing, itself or in a function of its file that it calls."""
+    if isinstance(statement, ast.While):
+        return True
+    functions = {s.name: s for s in file if isinstance(s, ast.FunctionDef)}
+    pending = list(_executed(statement))
     while pending:
-        definitions = [s for s in statements if not pending.isdisjoint(_names_defined(s))]
-        nodes = [node for definition in definitions for node in ast.walk(definition)]
-        mentioned = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        pending = (mentioned | names_used(definitions) | set(_strings(list(definitions)))) - reached
-        reached |= pending
-    return reached
+        node = pending.pop()
+        if isinstance(node, ast.Call):
+            name = ast.unparse(node.func).rpartition(".")[2]
+            if WORK.fullmatch(name) or (name == "open" and _has_writing_mode(node)):
+                return True
+            if name in functions:
+                pending += ast.walk(functions.pop(name))
+    return False
 
 
-def _names_defined(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
-        return [statement.name]
-    is_function = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Lambda)
-    return [ast.unparse(target) for target in getattr(statement, "targets", ()) if is_function]
+def _has_writing_mode(call: ast.Call) -> bool:
+    modes = [getattr(value, "value", None) for value in [*call.args, *(k.value for k in call.keywords)]]
+    return any(isinstance(mode, str) and re.fullmatch(r"([wax]|r.?\+)[bt+]*", mode) for mode in modes)
 
 
-def names_used(statements: list[ast.stmt]) -> set[str]:
-    nodes: list[Any] = [node for statement in statements for node in ast.walk(statement)]
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+def names_read(node: ast.AST) -> set[str]:
+    """Those that running it reads at once, which leaves out the bodies of functions and classes."""
+    return {n.id for n in _executed(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
+def names_changed(statement: ast.stmt) -> set[str]:
+    """Those that it binds, and those whose items it sets or whose methods it calls for their effect."""
+    names = set()
+    for node in _executed(statement):
+        if isinstance(node, DEFINITIONS):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            names |= _root(node.value.func) if isinstance(node.value.func, ast.Attribute) else set()
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            names |= _root(node)
+    return names
+
+
+def _root(node: ast.AST) -> set[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
+
+
+def _executed(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+    if isinstance(node, (*DEFINITIONS, ast.Lambda)):
+        children = ()
+    elif isinstance(node, ast.comprehension):  # Its variable is its own.
+        children = [node.iter, *node.ifs]
+    for child in children:
+        yield from _executed(child)

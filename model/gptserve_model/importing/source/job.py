@@ -1,39 +1,57 @@
-"""What passes between the importer and the process that runs the author's class."""
+"""What passes between the importer and the process that runs the author's code."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from gptserve_model.importing.verifying.losses import Sample
+from gptserve_model.formats.torch_files import Saved
+from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.importing.source.constructing import SETTINGS_PARAMETER
+from gptserve_model.importing.source.stored import Sizes, stored_config, stored_settings
+from gptserve_model.importing.source.values import Known, assignment
 
-JOB_FILE, OUTCOME_FILE, REFERENCE_FILE = "job.json", "outcome.json", "reference{}.safetensors"
+JOB_FILE, OUTCOME_FILE, MODEL_FILE = "job.json", "outcome.json", "model.safetensors"
 
 
 class Job(BaseModel):
-    """Which class to build, and what is known about its arguments."""
+    """A checkpoint, and the code that gives it meaning."""
 
     checkpoint: Path
     source: Path
-    class_name: str | None
-    roots: list[Path]  # where the user's other modules may be
-    given: dict[str, Any]  # by --set, under the author's names
-    known: dict[str, int]  # from the tensors and flags, by meaning
-    head_counts: list[int]
-    attention_sizes: tuple[int, int]  # of all query heads, and of all key heads
-    longest_context: int | None
-    sample: Sample | None  # to test doubtful values on
+    name: str | None  # This names a class or a function.
+    settings: ImportSettings
+    packages: list[str]  # These folders are searched for packages after this Python's own.
+    record: bool
+
+    def add_packages(self) -> None:
+        sys.path += [folder for folder in self.packages if folder not in sys.path]
+
+    def known(self, saved: Saved) -> Known:
+        flags = self.settings.architecture | (
+            {"context": self.settings.context} if self.settings.context else {}
+        )
+        given: dict[str, Any] = {}
+        for name, value in map(assignment, self.settings.set):
+            is_config = isinstance(value, dict) and SETTINGS_PARAMETER.fullmatch(name)
+            given |= (value if is_config else {}) | {name: value}
+        return Known(given, flags, stored_settings(saved), stored_config(saved), Sizes(saved.tensors))
+
+
+class Recipe(BaseModel):
+    """How to make the module again in the serving process, if no graph stands for it."""
+
+    class_name: str | None  # It is None if a function makes the module.
+    trial: dict[str, Any]
+    context: int
+    text_metadata: dict[str, str]
+    reason: str
 
 
 class Outcome(BaseModel):
-    """What building and running the class showed."""
+    """With no error and no recipe, the model is in `MODEL_FILE`."""
 
     error: str | None = None
-    context: int | None = None
-    context_is_constant: bool = False  # only the user's constants say so
-    heads_are_constant: bool = False  # likewise; the class may still build with no other count
-    notes: list[str] = []
-    unproven: list[str] = []  # values in use that the loss neither confirms nor rules out
-    tested: list[str] = []  # the meanings of the values that were in doubt
-    references: int = 0  # how many files of logits were written
-    length_limit: int | None = None  # a longer input changes the logits of earlier tokens too
+    recipe: Recipe | None = None
+    messages: list[tuple[int, str]] = []  # Each has a logging level and a text.

@@ -1,98 +1,120 @@
-"""The importer's side: starts the worker and reads what it found."""
+"""The importer's side: starts the worker, and makes a model of what it found."""
 
-import ast
+import json
 import logging
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import load_file
 
 import gptserve_model
 from gptserve_model.errors import ModelError
-from gptserve_model.importing.inferring.assembly import attention_sizes, head_counts
-from gptserve_model.importing.inferring.roles import Roles
+from gptserve_model.formats.checkpoint import load_checkpoint, text_parts_from
+from gptserve_model.formats.torch_files import Saved, read_saved
+from gptserve_model.importing.modules.adopting import language_module
 from gptserve_model.importing.settings import ImportSettings
-from gptserve_model.importing.source.job import JOB_FILE, OUTCOME_FILE, REFERENCE_FILE, Job, Outcome
-from gptserve_model.importing.verifying.comparing import Reference
-from gptserve_model.importing.verifying.losses import Sample
+from gptserve_model.importing.source.building import Builder
+from gptserve_model.importing.source.functions import call_function
+from gptserve_model.importing.source.job import JOB_FILE, MODEL_FILE, OUTCOME_FILE, Job, Outcome, Recipe
+from gptserve_model.importing.source.loader import Project
+from gptserve_model.model import Model
+from gptserve_model.module_model import ModuleModel
+from gptserve_model.storage.files import read_when_whole
 
 log = logging.getLogger(__name__)
-TIMEOUT_SECONDS = 1800  # a model of a billion parameters takes minutes over a long context
+TIMEOUT_SECONDS = 1800  # A model of a billion parameters takes minutes over a long context.
+ASK_FOR_PATH = "import json, sys; print(json.dumps(sys.path))"
 
 
-def run_source(
-    checkpoint: Path, roles: Roles, settings: ImportSettings, context: int | None, sample: Sample | None
-) -> tuple[list[Reference], Outcome]:
-    """The class's logits on random input, short and then long, and what else running it showed."""
-    file, colon, class_name = (settings.source or "").rpartition(":")
-    if not (colon and class_name.isidentifier()):  # no class, though perhaps a drive letter
-        file, class_name = settings.source or "", ""
-    source = Path(file).expanduser().resolve(strict=True)
-    counts = [settings.heads] if settings.heads else head_counts(roles)
-    sizes = {"vocab_size": len(roles.embedding), "width": roles.width, "layers": len(roles.layers)}
-    sizes["mlp_width"] = roles.layers[0].mlp_out.weight.shape[1]
-    job = Job(
-        checkpoint=checkpoint.resolve(),
-        source=source,
-        class_name=class_name or None,
-        roots=[source.parent, Path.cwd(), source.parent.parent],
-        given=dict(map(assignment, settings.set)),
-        known=sizes
-        | ({"context": context} if context else {})
-        | ({"heads": counts[0]} if len(counts) == 1 else {}),
-        head_counts=counts,
-        attention_sizes=attention_sizes(roles),
-        longest_context=None if roles.positions is None else len(roles.positions),
-        sample=sample,
-    )
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+def import_by_source(checkpoint: Path, settings: ImportSettings, record: bool) -> Model | ModuleModel:
+    """The author's code runs in this process only if no graph stands for it."""
+    file, colon, name = (settings.source or "").rpartition(":")
+    if not (colon and name.isidentifier()):  # There is no name, though perhaps a drive letter.
+        file, name = settings.source or "", ""
+    source = Path(file).expanduser().resolve()
+    if not source.is_file():
+        raise ModelError(f"--source {file}: there is no such file")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        folder = Path(temporary)
+        job = Job(
+            checkpoint=checkpoint.absolute(), source=source, name=name or None, record=record,
+            settings=_with_text_in_a_file(settings, folder), packages=_packages_of(settings.python),
+        )  # fmt: skip
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
-        run_worker(folder, source.name)
-        outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_bytes())
+        outcome = run_worker(folder, source.name)
+        for level, message in outcome.messages:
+            log.log(level, "%s", message)
         if outcome.error:
             raise ModelError(outcome.error)
-        for note in outcome.notes:
-            log.info("%s", note)
-        files = [folder / REFERENCE_FILE.format(index) for index in range(outcome.references)]
-        return [_read_reference(file) for file in files], outcome
+        if outcome.recipe:
+            return _build_here(job, outcome.recipe)
+        return replace(load_checkpoint(folder / MODEL_FILE), name=checkpoint.stem)
 
 
-def run_worker(folder: Path, source_name: str) -> None:
-    """Have a new process do the job in `folder`. That is its working folder, so a stray write lands there."""
-    search_path = [str(Path(gptserve_model.__file__).parents[1])]
-    if inherited := os.environ.get("PYTHONPATH"):
-        search_path.append(inherited)
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(search_path)}
+def run_worker(folder: Path, source_name: str) -> Outcome:
+    """In a process of its own, the author's code may crash, print or change torch's state."""
+    search_path = [str(Path(gptserve_model.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCHDYNAMO_DISABLE": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+    }
     try:
         process = subprocess.run(
-            [sys.executable, "-B", "-m", f"{__package__}.worker"], cwd=folder, env=environment,
+            [sys.executable, "-B", "-P", "-m", f"{__package__}.worker", folder], env=environment,
             stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
-        raise ModelError(f"the class in {source_name} did not finish in {TIMEOUT_SECONDS} s") from None
+        raise ModelError(f"the code in {source_name} did not finish in {TIMEOUT_SECONDS} s") from None
     if not (folder / OUTCOME_FILE).exists():
         last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ModelError(f"running {source_name} ended with status {process.returncode}: {last_line}")
+    return Outcome.model_validate_json((folder / OUTCOME_FILE).read_bytes())
 
 
-def _read_reference(path: Path) -> Reference:
-    """Copied out of the mapped file, which is about to be deleted."""
-    reference = Reference(**{name: tensor.clone() for name, tensor in load_file(path).items()})
-    if not reference.logits.isfinite().all():
-        raise ModelError(f"on {reference.length:,} tokens, its class gives a logit that is not finite")
-    return reference
+def _build_here(job: Job, recipe: Recipe) -> ModuleModel:
+    job.add_packages()
+    project = Project(job.source)
+    with redirect_stdout(sys.stderr):  # What a constructor prints must not get into generated text.
+        if recipe.class_name:
+            builder = Builder(project, job.known(read_saved(job.checkpoint)))
+            builder.choose(recipe.class_name)
+            module = builder.load(recipe.trial).module
+        else:
+            name, given = job.name or "", job.known(Saved({}, {})).given
+            module = read_when_whole(job.checkpoint, lambda path: call_function(project, name, path, given))
+        assert module is not None
+        lm = language_module(module, recipe.context)
+    return ModuleModel(job.checkpoint.stem, lm, *text_parts_from(recipe.text_metadata), recipe.reason)
 
 
-def assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not (equals and name.isidentifier()):
-        raise ModelError(f"--set {text}: write it as name=value")
+def _with_text_in_a_file(settings: ImportSettings, folder: Path) -> ImportSettings:
+    """The worker cannot read a pipe that this process was given."""
+    text = settings.text
+    if not text or not (text.is_fifo() or str(text).startswith("/dev/")):
+        return settings
+    (folder / text.name).write_bytes(text.read_bytes())
+    return settings.model_copy(update={"text": folder / text.name})
+
+
+def _packages_of(python: Path | None) -> list[str]:
+    """The folders in which another Python finds its packages. Its standard library is left out."""
+    if not python:
+        return []
+    python = python.expanduser()
+    inside = (python / "bin" / "python", python / "Scripts" / "python.exe", python / "python.exe")
+    program = next(filter(Path.is_file, inside), python)
     try:
-        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (ValueError, SyntaxError):
-        return name, value
+        answer = subprocess.run(
+            [program, "-I", "-c", ASK_FOR_PATH], capture_output=True, timeout=60, check=True
+        )
+        folders: list[str] = json.loads(answer.stdout.splitlines()[-1])
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+        raise ModelError(f"--python {python} is not a Python or a virtual environment: {error}") from None
+    first = next(
+        (index for index, folder in enumerate(folders) if folder.endswith("-packages")), len(folders)
+    )
+    return folders[first:]

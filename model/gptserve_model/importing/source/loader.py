@@ -1,192 +1,124 @@
-"""Runs the definitions in a user's modules, with their constants corrected to fit the checkpoint."""
-
-import __future__
+"""Finds the user's own modules when their code imports them, and keeps them apart from this process's."""
 
 import ast
 import builtins
-import dataclasses
+import importlib
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gptserve_model.importing.inferring.names import WINDOW, meaning
-from gptserve_model.importing.source import filtering
+from gptserve_model.importing.source.execution import Execution, Overrides, SourceFile
 
-MISSING: Any = object()
-PLAIN = (bool, int, float, str)
+IMPORT_LOCK = threading.RLock()  # A model that is being served may import while its next version is built.
+
+
+class Project:
+    """The folders around a source file that may hold the user's other modules, and the files read so far."""
+
+    def __init__(self, source: Path) -> None:
+        self.source, self._files = source, dict[Path, SourceFile]()
+        self.top = next(folder for folder in source.parents if not (folder / "__init__.py").is_file())
+        near = [self.top, source.parent, Path.cwd(), source.parent.parent]
+        folders = dict.fromkeys([*near, *(folder / "src" for folder in near)])
+        self._roots = [folder for folder in folders if not _holds_installed_packages(folder)]
+        self.is_installed = self.top not in self._roots
+        self._usual_path = list(sys.path)
+
+    def file(self, path: Path) -> SourceFile:
+        return self._files.setdefault(path, SourceFile(path))
+
+    def find(self, name: str) -> tuple[ModuleSpec | None, bool]:
+        """A top-level module, and whether it is the user's. Their code may have added to `sys.path`."""
+        added = [folder for folder in sys.path if folder not in self._usual_path]
+        # A package with no __init__.py shows where it begins only by the name that it is imported under.
+        above = [folder.parent for folder in self.source.parents if folder.name == name]
+        roots = [] if self.is_installed else [*self._roots, *above]
+        spec = PathFinder.find_spec(name, [*added, *map(str, roots)])
+        if spec is None or spec.origin is None:
+            return spec, spec is not None and not PathFinder.find_spec(name, self._usual_path)
+        path = Path(spec.origin).resolve()
+        is_near = path.parents[spec.submodule_search_locations is not None] in roots
+        return spec, is_near or (path.suffix == ".py" and self.file(path).is_script)
 
 
 class UserCode(MetaPathFinder, Loader):
-    """While it is open, importing one of the user's modules goes through the same filter."""
+    """One run of a project's code. With `trusted`, a file that is no script is run whole."""
 
-    def __init__(
-        self, roots: list[Path], correction: Callable[[str], Any], filler: Callable[[str], Any]
-    ) -> None:
-        """`correction(name)` replaces a constant, and `filler(name)` supplies one that is undefined."""
-        self.constants: dict[str, Any] = {}  # as the user wrote them, where all their mentions agree
-        self.statements: list[ast.stmt] = []
-        self._written: dict[str, dict[str, Any]] = defaultdict(dict)  # by name, and then by what holds it
-        self._placeholders: set[str] = set()  # names whose values are ours, and so are no evidence
-        self.failures: list[str] = []
-        self._roots, self._correction, self._filler = [str(root) for root in roots], correction, filler
-        self._modules: set[str] = set()
+    def __init__(self, project: Project, overrides: Overrides, trusted: bool) -> None:
+        self.files: list[SourceFile] = []  # These are in the order in which they finished.
+        self._project, self._overrides, self._trusted = project, overrides, trusted
+        self._names: set[str] = set()
+        self._modules: dict[str, ModuleType] = {}
 
-    def __enter__(self) -> "UserCode":
-        sys.meta_path.insert(0, self)
-        return self
+    @property
+    def statements(self) -> list[ast.stmt]:
+        return [statement for file in self.files for statement in file.statements]
 
-    def __exit__(self, *_: object) -> None:
-        sys.meta_path.remove(self)
-        for name in self._modules:
-            sys.modules.pop(name, None)
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """The user's modules are in `sys.modules` only while this is open."""
+        with IMPORT_LOCK:
+            if self in sys.meta_path:
+                yield
+                return
+            sys.meta_path.insert(0, self)
+            sys.modules.update(self._modules)
+            try:
+                yield
+            finally:
+                sys.meta_path.remove(self)
+                self._modules = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
 
     def run(self, path: Path) -> ModuleType:
-        module = sys.modules[f"users_{path.stem}"] = ModuleType(f"users_{path.stem}")
-        module.__file__ = str(path)
-        self._modules.add(module.__name__)
-        self.exec_module(module)
-        return module
+        """Imports the file under its own name if that is free, so that its package and pickles find it."""
+        project = self._project
+        name = ".".join(path.relative_to(project.top).with_suffix("").parts).removesuffix(".__init__")
+        with self.importable():
+            if project.is_installed:
+                sys.path += [] if str(project.top) in sys.path else [str(project.top)]
+                self.files.append(project.file(path))
+                return importlib.import_module(name)
+            package = name.partition(".")[0]
+            is_free = package in self._names or package not in {*sys.modules, *sys.stdlib_module_names}
+            if is_free and path.suffix == ".py" and "." not in path.stem:
+                return importlib.import_module(name)
+            module = ModuleType(f"users_{path.stem.replace('.', '_')}")
+            module.__file__ = str(path)
+            sys.modules[module.__name__] = module
+            self._names.add(module.__name__)
+            self.exec_module(module)
+            return module
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        package = name.rpartition(".")[0]
-        spec = (
-            PathFinder.find_spec(name, path or self._roots)
-            if not package or package in self._modules
-            else None
-        )
-        if spec is None or (spec.origin is None and not package and PathFinder.find_spec(name)):
-            return None  # not the user's, or a mere folder with the name of an installed package
-        self._modules.add(name)
+        if path is not None:
+            spec, is_users = PathFinder.find_spec(name, path), name.rpartition(".")[0] in self._names
+        else:
+            spec, is_users = (None, False) if name in sys.stdlib_module_names else self._project.find(name)
+        if spec is None or not is_users:
+            return None
+        self._names.add(name)
         if spec.origin and spec.origin.endswith(".py"):
             spec.loader = self
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        path, scope = Path(module.__file__ or ""), vars(module)
-        statements = filtering.parse(path)
-        self.statements += statements
-        for name in filtering.names_used(statements) - vars(builtins).keys():
-            # Such as vocab_size = len(chars), which is skipped.
-            if (value := self._filler(name)) is not MISSING:
-                scope[name] = value
-                if meaning(name) in ("heads", "context") and self._correction(name) is MISSING:
-                    self._placeholders.add(name)
-        self._execute(statements, scope, path)
-        passed = defaultdict(list)
-        for name, expression in filtering.constructor_arguments(statements):
-            passed[name].append(MISSING if expression is None else self._written_value(expression))
-        for name, values in passed.items():
-            # What is passed outranks a constant of the same meaning, even when it cannot be read here.
-            if meaning(name) == "heads":
-                for other in [other for other in self.constants if meaning(other) == "heads"]:
-                    del self.constants[other]
-            if MISSING not in values:
-                self._agree(name, values)
+        file = self._project.file(Path(module.__file__ or "").resolve())
+        execution = Execution(file, module, self._overrides, whole=self._trusted and not file.is_script)
+        execution["__import__"] = self._import
+        execution.run()
+        self.files.append(file)
 
-    def _written_value(self, expression: ast.expr) -> Any:
-        """A literal, or a constant by its name, as in `HEADS`, `config.HEADS` or `config["heads"]`."""
-        with suppress(ValueError, TypeError):
-            return ast.literal_eval(expression)
-        if isinstance(expression, ast.Name):
-            return self._written[expression.id].get("", MISSING)
-        if isinstance(expression, ast.Attribute | ast.Subscript):
-            key = (
-                expression.attr
-                if isinstance(expression, ast.Attribute)
-                else getattr(expression.slice, "value", "")
-            )
-            owner, mentions = ast.unparse(expression.value), self._written[key]
-            return mentions.get("" if owner in self._modules else owner, MISSING)
-        return MISSING
-
-    def _execute(self, statements: list[ast.stmt], scope: dict[str, Any], path: Path) -> None:
-        for statement in statements:
-            try:
-                if isinstance(statement, ast.Try):
-                    self._execute(statement.body, scope, path)
-                elif isinstance(statement, ast.If) and filtering.is_constant(statement.test):
-                    test = compile(ast.Expression(statement.test), path, "eval")
-                    taken = eval(test, scope | {"__name__": "__main__"})  # for the constants there
-                    self._execute(statement.body if taken else statement.orelse, scope, path)
-                elif filtering.is_definition(statement):
-                    if (
-                        isinstance(statement, ast.ImportFrom)
-                        and not scope["__package__"]
-                        and statement.module
-                    ):
-                        statement.level = 0  # a file taken out of its package
-                    flags = __future__.annotations.compiler_flag
-                    exec(compile(ast.Module([statement], []), path, "exec", flags), scope)
-                    if not isinstance(statement, ast.FunctionDef):
-                        self._correct(statement, scope)
-            except Exception as error:  # a missing package may not matter; if it does, this is reported
-                self.failures.append(f"{path.name}:{statement.lineno}: {type(error).__name__}: {error}")
-
-    def _correct(self, statement: ast.stmt, scope: dict[str, Any]) -> None:
-        """Note and correct what was assigned: constants, and those in dicts and settings objects."""
-        stored = [
-            n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-        ]
-        theirs = self._placeholders.isdisjoint(_names_read(statement))
-        for target in getattr(statement, "targets", ()):
-            if isinstance(target, ast.Attribute | ast.Subscript):
-                self._correct_item(target, scope, theirs)
-        for name in [statement.name] if isinstance(statement, ast.ClassDef) else stored:
-            (self._placeholders.discard if theirs else self._placeholders.add)(name)
-            value = scope.get(name)
-            if _is_setting(name, value):
-                scope[name] = self._note("", name, value, theirs)
-            elif isinstance(value, dict):
-                value.update(
-                    {k: self._note(name, k, v, theirs) for k, v in value.items() if isinstance(k, str)}
-                )
-            elif hasattr(value, "__dict__") and not isinstance(value, ModuleType):
-                written = theirs and not dataclasses.is_dataclass(value)  # whose defaults prove nothing
-                for key, item in list(vars(value).items()):
-                    if not key.startswith("_") and (new := self._note(name, key, item, written)) is not item:
-                        (setattr if isinstance(value, type) else object.__setattr__)(value, key, new)
-
-    def _correct_item(
-        self, target: ast.Attribute | ast.Subscript, scope: dict[str, Any], theirs: bool
-    ) -> None:
-        """After `config.heads = 8` or `config["heads"] = 8`."""
-        owner = ast.unparse(target.value)
-        holder = eval(owner, scope)
-        if isinstance(target, ast.Attribute):
-            setattr(holder, target.attr, self._note(owner, target.attr, getattr(holder, target.attr), theirs))
-        elif isinstance(key := getattr(target.slice, "value", None), str):
-            holder[key] = self._note(owner, key, holder[key], theirs)
-
-    def _agree(self, name: str, values: list[Any]) -> None:
-        """Two models or presets with different values do not say which one was saved."""
-        if all(value == values[0] for value in values):
-            self.constants[name] = values[0]
-        else:
-            self.constants.pop(name, None)
-
-    def _note(self, owner: str, name: str, value: Any, written: bool) -> Any:
-        if not _is_setting(name, value):
-            return value
-        corrected, mentions = self._correction(name), self._written[name]
-        if written and not (mentions and owner not in mentions and value == corrected):  # a copy of ours
-            mentions[owner] = value
-            self._agree(name, list(mentions.values()))
-        return value if corrected is MISSING else corrected
+    def _import(self, *args: Any, **kwargs: Any) -> ModuleType:
+        """A function may import one of the user's modules long after its file was run."""
+        with self.importable():
+            return builtins.__import__(*args, **kwargs)
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    """None is mostly a value that is filled in later, but for a window it means that there is none."""
-    no_window = value is None and WINDOW.fullmatch(name) is not None
-    return isinstance(value, PLAIN) or no_window or name.lower() == "device"
-
-
-def _names_read(statement: ast.stmt) -> set[str]:
-    """Those that running it reads, which leaves out a class's methods."""
-    body = statement.body if isinstance(statement, ast.ClassDef) else [statement]
-    return filtering.names_used([part for part in body if not isinstance(part, ast.FunctionDef)])
+def _holds_installed_packages(folder: Path) -> bool:
+    return any(folder.glob("*.dist-info"))

@@ -1,16 +1,12 @@
 """Tells what kind of thing a `tokenizer=` argument is, and reads a vocabulary from it."""
 
 import inspect
-import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import tokenizers
-from tokenizers import decoders
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import GptserveError, ModelError
@@ -22,6 +18,7 @@ from gptserve_model.importing.vocabularies import (
     Vocabulary,
     as_tokens,
     check_size,
+    from_definition,
     from_tokens,
     open_vocabulary,
     with_own_ends,
@@ -91,7 +88,7 @@ def _from_library(given: Any, rows: int) -> Vocabulary | None:
 
         return with_own_ends(*convert_object(given, rows))
     if "tokenizers" in libraries and hasattr(given, "to_str"):
-        return with_usual_ends(_from_tokenizers(given.to_str()))
+        return with_usual_ends(from_definition(given.to_str()))
     if "tiktoken" in libraries and hasattr(given, "special_tokens_set"):
         # tiktoken's own guide to extending an encoding reads these attributes.
         tokenizer = from_ranks(given._mergeable_ranks, given._pat_str, given._special_tokens)
@@ -104,16 +101,6 @@ def _from_library(given: Any, rows: int) -> Vocabulary | None:
             path.write_bytes(given.serialized_model_proto())
             return with_usual_ends(Tokenizer(convert_sentencepiece(path)))
     return None
-
-
-def _from_tokenizers(definition: str) -> Tokenizer:
-    inner = tokenizers.Tokenizer.from_str(definition)
-    if getattr(inner.model, "dropout", None):  # It is for training, and is random.
-        inner.model.dropout = None
-    # Training needs no decoder, so it is often left out.
-    if not inner.decoder and '"ByteLevel"' in json.dumps(json.loads(definition)["pre_tokenizer"]):
-        inner.decoder = decoders.ByteLevel()
-    return Tokenizer(inner.to_str())
 
 
 def _from_functions(functions: Functions, rows: int) -> Vocabulary:

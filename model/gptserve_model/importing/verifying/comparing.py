@@ -17,7 +17,6 @@ from gptserve_model.from_config import graph_of
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.weights import Converted, Weights, with_derived
 
-LONGEST_COMPARISON = 8192  # tokens; a class that holds whole score matrices needs 270 MB for each head
 CHUNK_LOGITS = 2**22  # 32 MB in float64
 BATCH_TOKENS = 1024  # short rows are run together up to this many tokens
 ROUNDINGS = 8  # the tolerance, in multiples of the model's own rounding error
@@ -29,9 +28,7 @@ class Reference:
     """Token ids, and the logits that the author's model gives for them."""
 
     ids: Tensor  # [rows, tokens]
-    logits: Tensor  # [rows, positions, columns]
-    positions: Tensor  # those that have logits: usually all
-    columns: Tensor  # the ids that have logits: usually the whole vocabulary
+    logits: Tensor  # [rows, tokens, vocabulary]
 
     @classmethod
     def read(cls, path: Path, vocab_size: int) -> "Reference":
@@ -47,7 +44,7 @@ class Reference:
             )
         if ids.min() < 0 or ids.max() >= vocab_size or not all(map(math.isfinite, logits.aminmax())):
             raise ModelError(f"{path.name} holds an id outside the vocabulary, or a logit that is not finite")
-        return cls(ids, logits, torch.arange(ids.shape[1]), torch.arange(vocab_size))
+        return cls(ids, logits)
 
     @property
     def length(self) -> int:
@@ -76,7 +73,7 @@ def compare(config: ModelConfig, stored: Weights, reference: Reference) -> Compa
     weights = with_derived(config, stored)
     exact = logit_chunks(config, weights, torch.float64, reference)
     rounded = logit_chunks(config, _with_rounded_angles(config, weights), reference.precision, reference)
-    differences, roundings = torch.zeros(2, len(reference.positions), dtype=torch.float64)
+    differences, roundings = torch.zeros(2, reference.length, dtype=torch.float64)
     spread = 0.0
     for (rows, span, ours), (_, _, ours_rounded) in zip(exact, rounded, strict=True):
         theirs = centred(reference.logits[rows, span])
@@ -87,7 +84,7 @@ def compare(config: ModelConfig, stored: Weights, reference: Reference) -> Compa
     # Rounding grows along the context, so a late position's does not excuse an early difference.
     roundings[0] = roundings[:ROUNDING_POSITIONS].max()
     tolerances = (ROUNDINGS * roundings.cummax(0).values).clamp(max=spread / 2)
-    mismatches = reference.positions[differences > tolerances].tolist()
+    mismatches = (differences > tolerances).nonzero().flatten().tolist()
     return Comparison(float(differences.max()), float(tolerances[-1]), min(mismatches, default=None))
 
 
@@ -95,15 +92,14 @@ def logit_chunks(
     config: ModelConfig, weights: Weights, dtype: torch.dtype, reference: Reference
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Our centred logits for each block of the reference's rows and positions."""
-    head = weights["head.weight"][reference.columns].to(dtype)
-    bias = weights["head.bias"][reference.columns].to(dtype) if config.head_bias else None
+    head = weights["head.weight"].to(dtype)
+    bias = weights["head.bias"].to(dtype) if config.head_bias else None
     graph, converted = graph_of(config), Converted(weights, dtype)
     batch = max(1, BATCH_TOKENS // reference.length)
     step = max(1, CHUNK_LOGITS // (len(head) * min(batch, len(reference.ids))))
     for row in range(0, len(reference.ids), batch):
         rows = slice(row, row + batch)
         (hidden,) = Interpreter(graph, converted, reference.ids[rows]).run([graph.hidden])
-        hidden = hidden[:, reference.positions]
         for start in range(0, hidden.shape[1], step):
             span = slice(start, start + step)
             yield rows, span, centred(F.linear(hidden[:, span], head, bias))

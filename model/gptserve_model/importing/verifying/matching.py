@@ -30,8 +30,8 @@ from gptserve_model.weights import with_derived
 SEARCH_ROWS, SEARCH_TOKENS = 4, 16
 SEARCH_WORK = 10**10  # parameters times trials: thousands of trials if tiny, a hundred for GPT-2
 DIAGNOSIS_TOKENS = 1024  # a model that is not causal must be searched on the whole reference
-CLOSE = 1e-3  # a relative error below which only the fine options can be wrong
-FINE = ("norm_eps",)
+CLOSE = 1e-3  # a relative error below which only options of small effect can be wrong
+SMALL_EFFECT_OPTIONS = ("norm_eps",)
 SCORES_ONLY = ("attention_scale", "rotary_base")
 RESTARTS = 100
 OTHER_PLACEMENTS_SEARCHED = 3  # of those that beat the likeliest in a quick search
@@ -71,14 +71,9 @@ class MixesRows(LooksAhead):
         return super().attend(index, layer, *(x.transpose(0, 2) for x in (q, k, v))).transpose(0, 2)
 
 
-def match(
-    placements: Iterable[Placement], references: list[Reference], length_limit: int | None = None
-) -> Match:
-    """Search on the start of the first reference, then compare over all of each. Raises unless certain.
-
-    `length_limit` is the input length past which the author's class changes its earlier logits too.
-    """
-    search, answers = _closest(placements, references)
+def match(placements: Iterable[Placement], reference: Reference) -> Match:
+    """Search on the start of the reference, then compare over all of it. Raises unless certain."""
+    search, answers = _closest(placements, reference)
     answers = search.settle_ties(answers)
     comparison = search.check(answers)
     if comparison.first_mismatch is None:
@@ -96,30 +91,28 @@ def match(
     if search.roles.scalars:
         closest += f" It makes no use of {', '.join(list(search.roles.scalars)[:4])}."
     position = comparison.first_mismatch
-    if length_limit and position < length_limit and search.is_close(answers):
-        position = length_limit
     if position >= LATE:
         raise ModelError(
-            f"gptserve finds no architecture that gives these logits over all {references[-1].length:,} "
+            f"gptserve finds no architecture that gives these logits over all {reference.length:,} "
             f"tokens: they match for the first {position:,}, and differ from position {position:,} on. "
             f"{closest} Look for a sliding window, rotary scaling or a branch on the length, "
-            "which gptserve does not import. An unusual epsilon or base can be given by its flag"
+            "which need --source. An unusual epsilon or base can be given by its flag"
         )
-    for faulty in (LooksAhead, MixesRows) if references[0].ids.numel() <= DIAGNOSIS_TOKENS else ():
-        diagnosis = Search(search.roles, search.questions, references, faulty)
+    for faulty in (LooksAhead, MixesRows) if reference.ids.numel() <= DIAGNOSIS_TOKENS else ():
+        diagnosis = Search(search.roles, search.questions, reference, faulty)
         if diagnosis.error(diagnosis.run(), diagnosis.ids) < CLOSE:
             raise ModelError(f"its logits are those of a model that {faulty.fault}; it must be trained again")
     raise ModelError(
         f"gptserve finds no architecture that gives these logits: they differ from position {position} on. "
-        f"{closest} The model has a feature that gptserve does not import, or the logits are not from these "
+        f"{closest} The model has a feature that needs --source, or the logits are not from these "
         "weights in eval mode and without TF32 or autocast. "
         "An unusual scale, epsilon or base can be given by its flag"
     )
 
 
-def _closest(placements: Iterable[Placement], references: list[Reference]) -> tuple["Search", Answers]:
+def _closest(placements: Iterable[Placement], reference: Reference) -> tuple["Search", Answers]:
     """The placement of the tensors that comes closest. The first is searched unless another matches."""
-    others = (Search(roles, questions, references, Interpreter) for roles, questions in placements)
+    others = (Search(roles, questions, reference, Interpreter) for roles, questions in placements)
     searches = [likeliest := next(others)]
     if likeliest.first_token_error(HEAD_START_TRIALS) > CLOSE:
         searches = sorted([likeliest, *others], key=Search.first_token_error)
@@ -135,19 +128,19 @@ class Search:
     """Changes one answer at a time while that helps, then two at a time, and then starts afresh."""
 
     def __init__(
-        self, roles: Roles, questions: Questions, references: list[Reference], interpreter: type[Interpreter]
+        self, roles: Roles, questions: Questions, reference: Reference, interpreter: type[Interpreter]
     ) -> None:
-        self.roles, self.questions, self._references = roles, questions, references
+        self.roles, self.questions, self._reference = roles, questions, reference
         self._interpreter = interpreter
-        self._causal, self._probe = interpreter is Interpreter, references[0]
-        self.ids = self._probe.ids[:SEARCH_ROWS, :SEARCH_TOKENS] if self._causal else self._probe.ids
+        self._causal = interpreter is Interpreter
+        self.ids = self._reference.ids[:SEARCH_ROWS, :SEARCH_TOKENS] if self._causal else self._reference.ids
         self._usual = {name: candidates[0] for name, candidates in questions.items()}
         self._errors: dict[tuple[Any, ...], float] = {}
         self._checks: dict[tuple[Any, ...], Comparison] = {}
         layer = roles.layers[0]
         size = sum(part.weight.numel() for part in [*layer.qkv, *layer.mlp_in, layer.mlp_out])
         self._trials = min(3000, SEARCH_WORK // (size * len(roles.layers))) // (1 if self._causal else 8)
-        self._close = max(CLOSE, 4 * torch.finfo(self._probe.precision).eps)
+        self._close = max(CLOSE, 4 * torch.finfo(self._reference.precision).eps)
 
     def run(self) -> Answers:
         answers = self._usual
@@ -158,7 +151,10 @@ class Search:
 
     def first_token_error(self, trials: int = 0) -> float:
         """What one descent and a few more `trials` reach, which is enough to rank placements."""
-        names, ids = [name for name in self._usual if name not in (*SCORES_ONLY, *FINE)], self.ids[:, :1]
+        names, ids = (
+            [name for name in self._usual if name not in (*SCORES_ONLY, *SMALL_EFFECT_OPTIONS)],
+            self.ids[:, :1],
+        )
         return self.error(self._explore(self._usual, names, ids, min(trials, self._trials)), ids)
 
     def is_close(self, answers: Answers) -> bool:
@@ -168,7 +164,7 @@ class Search:
         """The RMS difference from the reference on a corner of its input, relative to its logits."""
         key = (ids.shape, *relevant(answers).items())
         if key not in self._errors:
-            wanted = centred(self._probe.logits[: ids.shape[0], : ids.shape[1]])
+            wanted = centred(self._reference.logits[: ids.shape[0], : ids.shape[1]])
             try:
                 difference = self._logits(answers, ids) - wanted
                 self._errors[key] = float((difference.norm() / wanted.norm()).nan_to_num(math.inf))
@@ -177,17 +173,14 @@ class Search:
         return self._errors[key]
 
     def check(self, answers: Answers) -> Comparison:
-        """Over the whole of every reference: the first comparison that fails, or else the worst."""
+        """The comparison over the whole of the reference."""
         key = tuple(answers.items())
         if key not in self._checks:
             if self.error(answers, self.ids) == math.inf:
                 raise ModelError("the options that were given do not fit these tensors")
-            comparisons = []
-            for reference in self._references:
-                comparisons.append(compare(*assemble(self.roles, answers, reference.length), reference))
-                if comparisons[-1].first_mismatch is not None:
-                    break
-            self._checks[key] = max(comparisons, key=lambda c: (c.first_mismatch is not None, c.difference))
+            self._checks[key] = compare(
+                *assemble(self.roles, answers, self._reference.length), self._reference
+            )
         return self._checks[key]
 
     def settle_ties(self, answers: Answers) -> Answers:
@@ -224,8 +217,8 @@ class Search:
 
     @torch.inference_mode()
     def _full_error(self, answers: Answers) -> float:
-        """The sum of squared differences from the longest reference."""
-        reference = self._references[-1]
+        """The sum of squared differences from the whole reference."""
+        reference = self._reference
         key = ("full", *relevant(answers).items())
         if key not in self._errors:
             config, weights = assemble(self.roles, answers, reference.length)
@@ -243,12 +236,14 @@ class Search:
         for _ in range(RESTARTS):
             if self.error(best, ids) < self._close or len(self._errors) > last_trial:
                 break
-            start = best | {name: rng.choice(self.questions[name]) for name in names if name not in FINE}
+            start = best | {
+                name: rng.choice(self.questions[name]) for name in names if name not in SMALL_EFFECT_OPTIONS
+            }
             best = min(best, self._descend(start, names, ids, 0), key=lambda found: self.error(found, ids))
         return best
 
     def _descend(self, answers: Answers, names: list[str], ids: Tensor, last_trial: int) -> Answers:
-        pairs = list(itertools.combinations([name for name in names if name not in FINE], 2))
+        pairs = list(itertools.combinations([name for name in names if name not in SMALL_EFFECT_OPTIONS], 2))
         while True:
             start = answers
             for name in names:

@@ -1,6 +1,6 @@
 """Tests by loss the answers that an import is about to serve, whatever gave them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -49,13 +49,13 @@ def _is_possible(roles: Roles, answers: Answers) -> bool:
     return True
 
 
-def failing_length(roles: Roles, answers: Answers, scorer: Scorer) -> int | None:
+def failing_length(predictor_for: Callable[[int], Predict], scorer: Scorer) -> int | None:
     """A length by which the model does clearly worse with all of its context than with a few tokens of it."""
     windows = scorer.windows(scorer.budget // 4, LONG_WINDOW_TOKENS)
     length = (windows.shape[1] - 1) // PIECE_TOKENS * PIECE_TOKENS
     if length <= PIECE_TOKENS:
         return None
-    predict = predictor(roles, answers, length)
+    predict = predictor_for(length)
     pieces = windows.unfold(1, PIECE_TOKENS + 1, PIECE_TOKENS).flatten(0, 1)
     short, calibrated = scorer.losses(predict, pieces)
     if not scorer.explains(calibrated, pieces):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gptserve_model.importing.inferring.roles import Roles
 from gptserve_model.importing.verifying.losses import Predict, Scorer, clearly_worse
 
 SCORED_TOKENS = 16_384
@@ -14,7 +13,7 @@ RELABELLED_TOKENS = 128  # the commonest in the text, which are most of it
 SWAP_GAIN = 20.0  # nats over the whole text, below which a swap of two ids fits only noise
 # The nats for each token by which other ids must do better. Where the model reads the text, one misplaced
 # letter costs 0.05 or more. Where it has hardly begun to, shuffling ids can gain 0.1 by luck.
-FINE_MARGIN, COARSE_MARGIN = 0.02, 0.3
+LETTER_MARGIN, COARSE_MARGIN = 0.02, 0.3
 # The nats that a higher temperature gains. A model that has hardly begun is unsure, and gained 0.01 in
 # trials; one that reads through another model's word pieces is sure and wrong, and gained 0.25 to 0.8.
 OVERCONFIDENCE = 0.1
@@ -33,39 +32,36 @@ class Fit:
     objection: str | None  # why the vocabulary looks wrong, if it does
 
 
-def measure_fit(predict: Predict, scorer: Scorer, roles: Roles) -> Fit:
+def measure_fit(predict: Predict, scorer: Scorer, matrices: list[Tensor]) -> Fit:
     windows = scorer.windows(min(scorer.budget, SCORED_TOKENS))
     losses, calibrated = scorer.losses(predict, windows)
     explained, guessing = scorer.explains(calibrated, windows), math.log(scorer.vocab_size)
     unigram, is_sure = scorer.unigram_losses(windows), (losses - calibrated).mean() > OVERCONFIDENCE
     objection = None
-    if explained or looks_trained(roles):  # no vocabulary explains a text to random weights
-        fine = explained and scorer.sample.own and scorer.vocab_size <= ALPHABET_SIZE
+    if explained or looks_trained(matrices):  # no vocabulary explains a text to random weights
+        by_letter = explained and scorer.sample.own and scorer.vocab_size <= ALPHABET_SIZE
         if not explained and clearly_worse(losses, torch.full_like(losses, guessing), COARSE_MARGIN):
             objection = f"guessing would give {guessing:.2f}"
         elif is_sure and clearly_worse(calibrated, unigram, COARSE_MARGIN):
             objection = f"counting its tokens would give {unigram.mean():.2f}"
-        elif gain := _gain_by_other_ids(predict, scorer, windows, losses, fine):
+        elif gain := _gain_by_other_ids(predict, scorer, windows, losses, by_letter):
             objection = f"giving some of its tokens other ids lowers that by {gain:.2f}"
     return Fit(float(losses.mean()), float(unigram.mean()), explained, objection)
 
 
-def looks_trained(roles: Roles) -> bool:
+def looks_trained(matrices: list[Tensor]) -> bool:
     """Whether some matrix has a direction that stands out, which independent random entries never give."""
-    layer = roles.layers[-1]
-    parts = [*layer.qkv, *layer.mlp_in, layer.mlp_out]
-    for matrix in [roles.embedding, roles.head, *(part.weight for part in parts)]:
-        if matrix is not None:
-            corner = matrix[:512, :512].float()
-            corner = corner - corner.mean()
-            random_norm = corner.std() * sum(math.sqrt(size) for size in corner.shape)  # Marchenko-Pastur
-            if torch.linalg.matrix_norm(corner, 2) > TRAINED_RATIO * random_norm:
-                return True
+    for matrix in matrices:
+        corner = matrix[:512, :512].float()
+        corner = corner - corner.mean()
+        random_norm = corner.std() * sum(math.sqrt(size) for size in corner.shape)  # Marchenko-Pastur
+        if torch.linalg.matrix_norm(corner, 2) > TRAINED_RATIO * random_norm:
+            return True
     return False
 
 
 def _gain_by_other_ids(
-    predict: Predict, scorer: Scorer, windows: Tensor, losses: Tensor, fine: bool
+    predict: Predict, scorer: Scorer, windows: Tensor, losses: Tensor, by_letter: bool
 ) -> float | None:
     """Finds better ids on half of the windows, and gives what they gain on the other half if that is clear.
 
@@ -78,7 +74,7 @@ def _gain_by_other_ids(
     if torch.equal(new_ids[held_out], held_out):
         return None
     after, _ = scorer.losses(predict, new_ids[held_out])
-    clear = clearly_worse(before, after, FINE_MARGIN if fine else COARSE_MARGIN)
+    clear = clearly_worse(before, after, LETTER_MARGIN if by_letter else COARSE_MARGIN)
     return float((before - after).mean()) if clear else None
 
 

@@ -1,73 +1,20 @@
-"""`--source`: the author's own class, in files as people leave them."""
+"""`--source` with a class: finding its settings, in files as people leave them."""
 
 import json
-import random
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from gptserve_model.errors import ModelError
 from tests.importing.checking import assert_same_model, imported, through_source
+from tests.importing.source import authors
+from tests.importing.source.authors import ARGUMENTS, BLOCK, CHARS, TEXT, WITH_DEFAULTS, defined, gpt
 from tests.support.running import server_process
 
-BLOCK = """
-import math
-import torch
-from torch import nn
-from torch.nn import functional as F
 
-class Block(nn.Module):
-    def __init__(self, width, heads):
-        super().__init__()
-        self.heads = heads
-        self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.ln1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(self.ln2(x))
-"""
-
-
-def gpt(parameters, vocabulary, width, heads, context, result="logits"):
-    return f"""
-class GPT(nn.Module):
-    def __init__(self, {parameters}):
-        super().__init__()
-        self.tok, self.pos = nn.Embedding({vocabulary}, {width}), nn.Embedding({context}, {width})
-        self.blocks = nn.Sequential(Block({width}, {heads}), Block({width}, {heads}), nn.LayerNorm({width}))
-        self.head = nn.Linear({width}, {vocabulary})
-
-    def forward(self, idx, targets=None):
-        logits = self.head(self.blocks(self.tok(idx) + self.pos(torch.arange(idx.shape[1]))))
-        return {result}
-"""
-
-
-ARGUMENTS = ("vocab_size, d_model=64, n_heads=4, seq_len=128", "vocab_size", "d_model", "n_heads", "seq_len")
-WITH_DEFAULTS = BLOCK + gpt(*ARGUMENTS)
-WORDS = ["the", "then", "there", "other", "her", "hen", "tern", "rent", "north", "throne", "tenor", "heron"]
-TEXT = " ".join(random.Random(0).choices(WORDS, k=6000))
-CHARS = sorted(set(TEXT))
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def trained():
-    """With 8 heads, where the class's default is 4."""
-    scope = {}
-    exec(WITH_DEFAULTS, scope)
-    torch.manual_seed(0)
-    model, ids = scope["GPT"](len(CHARS), 32, 8, 16), torch.tensor([CHARS.index(char) for char in TEXT])
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
-    for _ in range(150):
-        windows = ids[torch.randint(len(ids) - 17, (16, 1)) + torch.arange(17)]
-        F.cross_entropy(model(windows[:, :-1]).mT, windows[:, 1:]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.eval()
+    return authors.trained()
 
 
 @pytest.mark.slow
@@ -89,7 +36,7 @@ def test_a_default_proves_nothing_so_the_text_decides_and_it_is_served(trained, 
 
 
 def test_with_no_text_it_asks_for_the_head_count(trained, tmp_path):
-    with pytest.raises(ModelError, match=r"proves nothing[\s\S]*--heads N"):
+    with pytest.raises(ModelError, match=r"no --text[\s\S]*--heads N \(one of 1, 2, 4, 8, 16, 32\)"):
         through_source(tmp_path, trained, WITH_DEFAULTS)
     assert_same_model(through_source(tmp_path, trained, WITH_DEFAULTS, set=["n_heads=8"]), trained)
     with pytest.raises(ModelError, match="--set n_haeds"):
@@ -103,7 +50,6 @@ def test_an_untrained_model_has_no_clear_winner(trained, tmp_path):
         through_source(tmp_path, untrained, WITH_DEFAULTS, chars=tmp_path / "input.txt", tokenizer=None)
 
 
-@pytest.mark.usefixtures("real_worker")
 def test_a_script_that_trains_on_import_does_not_run(trained, tmp_path):
     marker = str(tmp_path / "ran")
     (tmp_path / "settings.py").write_text(f"n_head = 2 * 4\nopen({marker!r}, 'w')\n")
@@ -176,12 +122,17 @@ def test_a_settings_dict_is_filled_from_config_py_unless_that_is_stale(trained, 
         through_source(tmp_path, trained, code)
 
 
-def test_other_defaults_that_change_the_output_are_asked_for(trained, tmp_path):
+def test_other_defaults_are_used_and_named_if_they_change_the_output(trained, tmp_path, said):
     code = WITH_DEFAULTS.replace("seq_len=128", "seq_len=128, dropout=0.1, eps=1e-5, verbose=False")
-    with pytest.raises(ModelError, match=r"\n  --set eps=1e-05$"):
-        through_source(
-            tmp_path, trained, code.replace("nn.LayerNorm(d_model)", "nn.LayerNorm(d_model, eps)"), heads=8
-        )
+    code = code.replace("nn.LayerNorm(d_model)", "nn.LayerNorm(d_model, eps)")
+    assert_same_model(through_source(tmp_path, trained, code, heads=8), trained)
+    assert said.text.rstrip().endswith("Unproven: eps = 1e-05 (a default).")
+
+
+def test_a_default_head_count_is_not_asked_for_if_all_the_default_sizes_fit(trained, tmp_path, said):
+    code = WITH_DEFAULTS.replace("d_model=64, n_heads=4", "d_model=32, n_heads=8")
+    assert_same_model(through_source(tmp_path, trained, code), trained)
+    assert "Unproven: heads = 8 (a default)" in said.text
 
 
 def test_what_the_script_passes_outranks_its_constant(trained, tmp_path):
@@ -193,17 +144,29 @@ def test_what_the_script_passes_outranks_its_constant(trained, tmp_path):
 
 
 FAULTS = {
-    "is not causal": ("is_causal=True", "is_causal=False"),
+    r"is not causal.* at .*model.py:\d+": ("is_causal=True", "is_causal=False"),
     "mixes the rows": ("return x + self.mlp", "return x + x.mean(0) + self.mlp"),
-    "finds no architecture": ("nn.ReLU()", "nn.Tanh()"),
+    "draws a tensor at random": ("self.heads = heads", "self.heads, self.noise = heads, torch.randn(width)"),
+    r"model.py:3 needs the package no_such_package, .* --python": (
+        "import torch\n",
+        "import torch; import no_such_package as ops\n",
+    ),
+    r"raised ZeroDivisionError: division by zero, at .*model.py:\d+ \(`self.heads = 1 / 0`\)": (
+        "self.heads = heads",
+        "self.heads = 1 / 0",
+    ),
+    "the class has no place for blocks.2.weight": ("nn.LayerNorm(d_model))", "nn.Identity())"),
     r"not valid Python at line \d+": ("        self.heads = heads", "  self.heads = heads"),
 }
 
 
 @pytest.mark.parametrize("seen", FAULTS)
-def test_a_refusal_says_what_was_seen(seen, trained, tmp_path):
+def test_a_refusal_says_what_was_seen_and_comes_before_any_question(seen, trained, tmp_path):
+    code = WITH_DEFAULTS.replace(*FAULTS[seen])
+    code = code.replace("self.ln1(x)", "self.ln1(x + self.noise)" if "noise" in code else "self.ln1(x)")
+    code = code.replace("self.ln2(x)", "ops.mix(self.ln2(x))" if "ops" in code else "self.ln2(x)")
     with pytest.raises(ModelError, match=seen):
-        through_source(tmp_path, trained, WITH_DEFAULTS.replace(*FAULTS[seen]), heads=8)
+        through_source(tmp_path, trained, code)
 
 
 FROM_CONFIG = gpt("cfg", "cfg.vocab_size", "cfg.width", "cfg.n_heads", "cfg.seq_len")
@@ -236,16 +199,14 @@ def test_an_item_that_is_set_later_counts_and_a_lambda_is_a_definition(trained, 
     ("default", "use", "answer"),
     [
         ("act=nn.GELU", "act()", "act=relu"),
+        ("act=nn.GELU", "act()", "act=nn.ReLU"),
         ("kind='soft'", "nn.GELU() if kind == 'soft' else nn.ReLU()", "kind=hard"),
     ],
 )
-def test_a_default_that_is_a_class_or_a_string_proves_nothing(default, use, answer, trained, tmp_path):
+def test_a_class_or_a_string_is_given_by_name(default, use, answer, trained, tmp_path):
     code = WITH_DEFAULTS.replace("seq_len=128", f"seq_len=128, {default}").replace(
         "        self.head =", f"        for i in (0, 1): self.blocks[i].mlp[1] = {use}\n        self.head ="
     )
-    code += "model = GPT(9, act=nn.ReLU)"
-    with pytest.raises(ModelError, match=f"--set {answer.partition('=')[0]}="):
-        through_source(tmp_path, trained, code, heads=8)
     assert_same_model(through_source(tmp_path, trained, code, heads=8, set=[answer]), trained)
 
 
@@ -259,3 +220,102 @@ def test_a_class_that_takes_time_first_and_requires_a_mask(trained, tmp_path):
         return self.head(self.blocks[2](x)).transpose(0, 1)
 """
     assert_same_model(through_source(tmp_path, trained, code, heads=8), trained)
+
+
+MIXER = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, cfg):
+        super().__init__()
+        self.cfg = cfg
+        self.a = nn.Embedding(cfg["v"], cfg["w"], dtype=cfg["dtype"])
+        sizes = cfg["w"], int(cfg["ratio"] * cfg["w"])
+        self.b = nn.ModuleList(nn.Linear(*sizes, bias=cfg["shifted"]) for _ in range(cfg["n"]))
+        self.c = nn.ModuleList(nn.Linear(*sizes[::-1], bias=False) for _ in range(cfg["n"]))
+        self.gain = cfg["scaling"]["gain"] if "scaling" in cfg else 1.0
+
+    def forward(self, ids):
+        x = self.a(ids)
+        for b, c in zip(self.b, self.c):
+            x = x + self.gain * c(b(x).tanh())
+        return x.to(self.cfg["dtype"]) @ self.a.weight.T
+"""
+MIXER_CONFIG = {"v": 11, "w": 8, "ratio": 2.5, "shifted": True, "n": 3, "dtype": torch.float32}
+
+
+def test_sizes_are_found_whatever_the_tensors_and_the_settings_are_called(tmp_path):
+    theirs = defined(MIXER, "Net")(MIXER_CONFIG)
+    stale = {"v": 50_000, "w": 4096, "ratio": 4.0, "shifted": False, "n": 12}
+    code = MIXER.replace(' if "scaling" in cfg else 1.0', "").replace('cfg["scaling"]["gain"]', "1.0")
+    assert_same_model(through_source(tmp_path, theirs, f"{code}\nBIG = {stale}", context=8), theirs)
+
+
+@pytest.mark.parametrize("more", [{}, {"scaling": {"gain": 0.5}}])
+def test_a_stored_config_keeps_its_nested_dicts_and_what_it_lacks(more, tmp_path):
+    config = MIXER_CONFIG | {"n_layers": 3, "dim": 8, "seq_len": 8} | more
+    theirs = defined(MIXER, "Net")(config)
+    (tmp_path / "model.py").write_text(MIXER)
+    saved = {"model": theirs.state_dict(), "config": config | {"dtype": torch.bfloat16}}
+    assert_same_model(imported(tmp_path, saved, source=tmp_path / "model.py"), theirs)
+
+
+def test_all_that_is_unknown_is_asked_at_once(tmp_path):
+    code = BLOCK + gpt("cfg", 9, 32, "cfg['n_heads']", 16, "logits * cfg_gain")
+    code = code.replace("nn.Embedding(16, 32)", "(lambda positions: 0)").replace("cfg_gain", "self.gain")
+    code = code.replace("        self.head =", "        self.gain = cfg['gain']\n        self.head =")
+    theirs = defined(code)({"n_heads": 4, "gain": 3})
+    with pytest.raises(ModelError) as asked:
+        through_source(tmp_path, theirs, code, tokenizer=None)
+    for question in ("--context N", "--heads N", "--set gain=VALUE", "--chars TRAINING_TEXT"):
+        assert question in str(asked.value)
+    assert_same_model(through_source(tmp_path, theirs, code, context=20, heads=4, set=["gain=3"]), theirs)
+
+
+SINUSOIDS = WITH_DEFAULTS.replace(
+    "self.tok, self.pos = nn.Embedding(vocab_size, d_model), nn.Embedding(seq_len, d_model)",
+    "self.tok = nn.Embedding(vocab_size, d_model)\n        self.register_buffer("
+    "'waves', (torch.arange(seq_len)[:, None] * torch.linspace(0, 1, d_model)).sin())",
+).replace("self.pos(torch.arange(idx.shape[1]))", "self.waves[: idx.shape[1]]")
+
+
+def test_a_long_table_of_sinusoids_is_no_context(tmp_path):
+    code = SINUSOIDS.replace("seq_len=128", "seq_len=5000")
+    theirs = defined(code)(9)
+    with pytest.raises(ModelError, match=r"\n  --context N\n"):
+        through_source(tmp_path, theirs, code)
+    assert through_source(tmp_path, theirs, code, context=35).graph.context == 35
+
+
+def test_a_stated_context_outranks_a_stored_one_and_is_never_shortened(trained, tmp_path):
+    (tmp_path / "model.py").write_text(WITH_DEFAULTS)
+    saved, source = {"model": trained.state_dict(), "heads": 8, "block_size": 12}, tmp_path / "model.py"
+    assert imported(tmp_path, saved, source=source).graph.context == 12
+    assert imported(tmp_path, saved, source=source, context=14).graph.context == 14
+    with pytest.raises(ModelError, match="positions for 16 tokens, and 100"):
+        imported(tmp_path, saved, source=source, context=100)
+
+
+def test_a_bare_parameter_of_positions_shows_the_context(tmp_path):
+    code = SINUSOIDS.replace("self.register_buffer('waves', ", "self.waves = nn.Parameter(").replace(
+        "seq_len)", "12)"
+    )
+    assert through_source(tmp_path, defined(code)(9), code).graph.context == 12
+
+
+def test_a_vocabulary_that_the_class_pads_and_cuts_back_has_the_tokenizers_size(tmp_path):
+    code = BLOCK + gpt("vocab_size", "-(-vocab_size // 64) * 64", 32, 4, 16, "logits[..., : self.size]")
+    code = code.replace("        self.head =", "        self.size = vocab_size\n        self.head =")
+    theirs = defined(code)(len(CHARS))
+    (tmp_path / "chars.json").write_text(json.dumps(CHARS))
+    assert through_source(tmp_path, theirs, code, tokenizer=tmp_path / "chars.json").graph.vocab_size == len(
+        CHARS
+    )
+    with pytest.raises(ModelError, match="--set vocab_size=VALUE"):
+        through_source(tmp_path, theirs, code)
+
+
+def test_a_flag_that_the_class_has_no_setting_for_draws_a_warning(trained, tmp_path, said):
+    assert_same_model(through_source(tmp_path, trained, WITH_DEFAULTS, heads=8, norm="layernorm"), trained)
+    assert "--norm has no effect" in said.text
