@@ -103,7 +103,7 @@ class Investigation:
         self._class_name, build = fitted_class(builder, job.name)
         context = context_of_class(builder, builder.load(build.trial))
         build, found = running_build(builder, build, context.tokens if context else None)
-        self._refuse_unused(build)
+        self._refuse_unused(builder, build)
         self._warn_of_idle_flags({setting.quantity for setting in build.settings.values()})
         refuse_random_tensors(builder, build, found)
         self._open_vocabulary(found.vocab_size)
@@ -186,13 +186,13 @@ class Investigation:
             lines.append(f"Or {FUNCTION_ADVICE}.")
         raise ModelError("\n".join(lines))
 
-    def _refuse_unused(self, build: Build) -> None:
-        used = [setting.name for setting in build.settings.values()]
+    def _refuse_unused(self, builder: Builder, build: Build) -> None:
+        used = [*(setting.name for setting in build.settings.values()), *builder.known.constants.values]
         for text in self._job.settings.set:
             name = text.partition("=")[0].strip()
             is_read = any(find({name: 1}, other) is not MISSING for other in used)
             if not is_read and not SETTINGS_PARAMETER.fullmatch(name) and quantity_of(name) != "context":
-                raise ModelError(f"--set {name}: {self._class_name} reads no such argument or constant")
+                raise ModelError(f"--set {name}: {self._class_name} has no such argument or constant")
 
     def _warn_of_idle_flags(self, quantities: set[str | None]) -> None:
         for name in self._job.settings.architecture.keys() - quantities:
