@@ -319,3 +319,30 @@ def test_a_vocabulary_that_the_class_pads_and_cuts_back_has_the_tokenizers_size(
 def test_a_flag_that_the_class_has_no_setting_for_draws_a_warning(trained, tmp_path, said):
     assert_same_model(through_source(tmp_path, trained, WITH_DEFAULTS, heads=8, norm="layernorm"), trained)
     assert "--norm has no effect" in said.text
+
+
+GROUPED = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+class GPT(nn.Module):
+    def __init__(self, vocab_size, width=512, heads=8, kv_heads=4):
+        super().__init__()
+        size = self.size = width // heads
+        self.tokens, self.norm = nn.Embedding(vocab_size, width), nn.RMSNorm(size)
+        self.q, self.kv = nn.Linear(width, width), nn.Linear(width, 2 * kv_heads * size)
+        self.head = nn.Linear(width, vocab_size)
+
+    def forward(self, ids):
+        x = self.tokens(ids)
+        parts = self.q(x), *self.kv(x).chunk(2, -1)
+        q, k, v = (part.unflatten(-1, (-1, self.size)).transpose(1, 2) for part in parts)
+        y = F.scaled_dot_product_attention(self.norm(q), k, v, is_causal=True, enable_gqa=True)
+        return self.head(x + y.transpose(1, 2).flatten(2))
+"""
+
+
+def test_heads_and_their_groups_change_together_to_fit_a_norm(tmp_path):
+    theirs = defined(GROUPED)(9, 64, 4, 2)
+    assert_same_model(through_source(tmp_path, theirs, GROUPED, context=8), theirs)

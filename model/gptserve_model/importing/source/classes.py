@@ -16,6 +16,7 @@ FUNCTION_ADVICE = (
 )
 SHORTEST_PROBE_TOKENS = 8  # This is for a table of positions that is shorter than the usual probe.
 LISTED_GUESSES = 8
+SHOWN_BY_TENSORS = ("vocab_size", "width", "mlp_width", "layers")
 
 
 def explained(error: BaseException) -> str:
@@ -48,7 +49,8 @@ def fitted_class(builder: Builder, name: str | None) -> tuple[str, Build]:
     if not name and (problem := builder.first_problem()) and not build.error:
         raise ModelError(f"no class that could be defined fits the checkpoint, and {problem}")
     cause = explained(build.error) if build.error else build.misfit.problems[0]
-    unknown = [setting.name for setting in build.settings.values() if setting.origin == "guess"]
+    guessed = [setting for setting in build.settings.values() if setting.origin == "guess"]
+    unknown = [setting.name for setting in guessed if setting.quantity not in SHOWN_BY_TENSORS]
     flags = " ".join(f"--set {name}=VALUE" for name in unknown[:LISTED_GUESSES]) or "--set NAME=VALUE"
     raise ModelError(
         f"cannot build {candidate} so that the checkpoint fits it: {cause}. "

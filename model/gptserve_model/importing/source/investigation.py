@@ -102,6 +102,9 @@ class Investigation:
             raise ModelError(f"{job.source.name} defines no class or function {job.name}")
         self._class_name, build = fitted_class(builder, job.name)
         context = context_of_class(builder, builder.load(build.trial))
+        if not context and "context" in build.settings:  # It is asked for, and long tables are slow to make.
+            shorter = builder.build(build.trial | {"context": UNKNOWN_CONTEXT})
+            build = shorter if shorter.fits else build
         build, found = running_build(builder, build, context.tokens if context else None)
         self._refuse_unused(builder, build)
         self._warn_of_idle_flags({setting.quantity for setting in build.settings.values()})

@@ -6,6 +6,7 @@ from typing import Any
 from gptserve_model.importing.inferring.names import meaning
 from gptserve_model.importing.source.building import Build, Builder
 from gptserve_model.importing.source.values import UNKNOWN_CONTEXT, UNSET, Setting, Trial
+from gptserve_model.importing.verifying.losses import LONG_WINDOW_TOKENS
 
 # Sizes are tried in this order, after the switches. A head size can make up for a wrong head count, and
 # fewer layers for any fault in a layer, so those two are last.
@@ -36,7 +37,7 @@ def fit_sizes(builder: Builder, fewest_keys: int = 1) -> Build:
             best = descend(builder, other)
         if best.fits:
             break
-    for key in list(best.trial):
+    for key in sorted(best.trial, key=lambda key: key == "context"):
         simpler = builder.build({other: value for other, value in best.trial.items() if other != key})
         best = simpler if simpler.misfit.cost <= best.misfit.cost else best
     return best
@@ -66,7 +67,7 @@ def with_heads(builder: Builder, build: Build, heads: int) -> Build:
         if setting.quantity in ("kv_heads", "head_size") and setting.origin != "given"
     }
     trial, before = build.trial | {"heads": heads}, build.settings["heads"].value
-    if (plain := builder.build(trial)).misfit.cost <= build.misfit.cost:
+    if (plain := builder.build(trial)).fits and plain.misfit.cost <= build.misfit.cost:
         return plain
     for key, setting in followers.items():
         if type(setting.value) is int and type(before) is int:
@@ -107,6 +108,8 @@ def _resized(builder: Builder, build: Build) -> Build:
         )
         guesses = {"width": sizes.width, "mlp_width": sizes.width, "vocab_size": sizes.vocab_size}
         guesses |= {"layers": layers, "heads": heads, "kv_heads": heads, "head_size": sizes.width // heads}
+        if written.get("context", 0) > LONG_WINDOW_TOKENS:  # Its tables would slow every build down.
+            guesses["context"] = UNKNOWN_CONTEXT
         trial: Trial = {}
         for key, setting in open_.items():
             if type(setting.written) is int and meaning(setting.name) in guesses:
