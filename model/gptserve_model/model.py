@@ -117,17 +117,6 @@ class Model:
             name: mask
         }
 
-    # TEMPORARY: these two go once nothing below the graph reads a config.
-    @property
-    def config(self) -> ModelConfig:
-        assert isinstance(self.architecture, ModelConfig)
-        return self.architecture
-
-    def serving_weights(self) -> Weights:
-        weights, mask = self.tensors(), self.info.logit_mask()
-        bias = weights.get("head.bias", torch.zeros(self.config.vocab_size))
-        return weights | {"head.bias": bias if mask is None else bias + mask}
-
 
 def _possible_masks(graph: Graph) -> set[str]:
     """The tensors that may hold -inf: tables that nothing is multiplied by, such as biases by distance."""

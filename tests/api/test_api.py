@@ -106,7 +106,7 @@ BAD_FIELDS = [
     ("prompt", "[]"),
     ("prompt", "[[]]"),
     ("prompt", "[-1]"),
-    ("prompt", f"[{MODEL.config.vocab_size}]"),
+    ("prompt", f"[{MODEL.info.vocab_size}]"),
     ("prompt", "[true]"),
     ("prompt", "[1.5]"),
     ("prompt", '"\\ud800"'),
@@ -122,7 +122,7 @@ BAD_FIELDS = [
     ("logprobs", "21"),
     ("repetition_penalty", "0"),
     ("logit_bias", '{"-1": 1}'),
-    ("logit_bias", f'{{"{MODEL.config.vocab_size}": 1}}'),
+    ("logit_bias", f'{{"{MODEL.info.vocab_size}": 1}}'),
     ("logit_bias", '{"x": 1}'),
     ("logit_bias", '{"1": NaN}'),
     ("stop", "5"),
@@ -171,7 +171,7 @@ def test_every_error_has_the_same_shape(client, request_line, body, status, word
 
 def test_a_long_prompt_is_cropped_and_counted(client):
     answer = client.post("/generate", json={"prompt": "ab" * 50_000, "max_tokens": 1}).json()
-    assert answer["usage"]["cropped_tokens"] == 100_000 - MODEL.config.context
+    assert answer["usage"]["cropped_tokens"] == 100_000 - MODEL.info.context
 
 
 @pytest.mark.parametrize("stream", [False, True])

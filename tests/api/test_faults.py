@@ -129,7 +129,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_previous_checkpoint(tmp_path)
     code = "import os, sys, pathlib; from gptserve_model.storage.files import write_atomically as write; "
     code += "os.fsync = lambda _: os.kill(os.getpid(), 9); write(pathlib.Path(sys.argv[1]), b'half a model')"
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGKILL
-    assert load_model(path).config == MODEL.config
+    assert load_model(path).graph == MODEL.graph
     assert list(tmp_path.glob("*.safetensors")) == [path]
 
 

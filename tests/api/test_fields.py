@@ -88,7 +88,7 @@ def test_values_that_mean_off(client, path):
     )
     assert outcome(client, path, top_p=0) == outcome(client, path, temperature=0)
     usage = post(client, path, max_tokens=-1).json()["usage"]
-    assert usage["prompt_tokens"] + usage["completion_tokens"] == MODEL.config.context
+    assert usage["prompt_tokens"] + usage["completion_tokens"] == MODEL.info.context
 
 
 def test_a_seed_of_minus_one_is_random_only_on_v1(client):

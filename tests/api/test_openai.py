@@ -172,7 +172,7 @@ def test_chat_is_the_templates_prompt(client, sdk):
 
 def test_chat_with_no_limit_ends_at_the_context(sdk):
     answer = sdk.chat.completions.create(model="any", messages=HELLO)
-    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (MODEL.config.context, "length")
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (MODEL.info.context, "length")
 
 
 def test_a_template_that_writes_bos_gives_one_bos():

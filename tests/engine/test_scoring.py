@@ -45,7 +45,7 @@ def test_scores_are_the_same_together_chunked_and_preempted():
 
 def first_layers_attention(model, tokens):
     """Written out for a pre-norm model with learned positions."""
-    w, config = model.weights, model.config
+    w, config = model.weights, model.architecture
     x = w["embedding.weight"][tokens] + w["positions.weight"][: len(tokens)]
     x = torch.layer_norm(
         x, [config.width], w["layers.0.attention_norm.weight"], w["layers.0.attention_norm.bias"]

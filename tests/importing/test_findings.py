@@ -57,14 +57,14 @@ def test_a_second_start_runs_no_model_and_says_all_that_the_first_found(settings
     assert not was_tested
     assert [text for _, level, text in caplog.record_tuples if level == logging.WARNING] == warnings
     assert "The loss on your text is" in caplog.text
-    assert second.config == first.config
+    assert second.architecture == first.architecture
     torch.testing.assert_close(second.weights, first.weights, rtol=0, atol=0)
 
 
 def test_other_settings_text_or_weights_are_tested_again(settings, tmp_path):
     assert start(tmp_path, **settings)[1]
     settings["heads"] = 4
-    assert start(tmp_path, **settings)[0].config.heads == 4
+    assert start(tmp_path, **settings)[0].architecture.heads == 4
     text_file(tmp_path, TEXT[3000:4500])
     assert start(tmp_path, **settings)[1]
     before = (tmp_path / "ckpt.pt").stat()
@@ -98,7 +98,7 @@ def test_the_placement_that_logits_chose_is_kept_until_they_change(tmp_path):
         assert was_tested == is_first
         assert_same_model(ours, theirs)
     save_reference(tmp_path, Homemade(activation="relu"))
-    assert start(tmp_path, **settings)[0].config.activation == "relu"
+    assert start(tmp_path, **settings)[0].architecture.activation == "relu"
 
 
 def test_the_authors_code_runs_at_every_start(tmp_path):

@@ -91,7 +91,7 @@ def test_english_decides_nothing_for_a_model_of_something_else(tmp_path, said):
 
 def test_a_flag_that_the_loss_speaks_against_is_kept_and_named(tmp_path, said):
     ours = imported(tmp_path, trained().state_dict(), **FLAGS | {"heads": 4}, **with_chars(tmp_path))
-    assert ours.config.heads == 4
+    assert ours.architecture.heads == 4
     assert "Check --heads: the loss on your text speaks against --heads 4 (2: " in said.text
 
 

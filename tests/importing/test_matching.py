@@ -20,7 +20,7 @@ def test_random_names_layouts_and_options(seed, tmp_path):
     ours = imported(tmp_path, theirs.state, reference=save_reference(tmp_path, theirs))
     save_checkpoint(ours, tmp_path / "ours.safetensors")
     assert_same_model(load_model(tmp_path / "ours.safetensors"), theirs)
-    assert (ours.config.context, ours.config.tied) == (CONTEXT, theirs.options["tied"])
+    assert (ours.architecture.context, ours.architecture.tied) == (CONTEXT, theirs.options["tied"])
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
@@ -69,13 +69,15 @@ def test_a_wrong_flag_or_stored_value_does_not_get_past_the_reference(tmp_path):
     reference = save_reference(tmp_path, theirs)
     with pytest.raises(ModelError, match="no architecture"):
         imported(tmp_path, theirs.state, reference=reference, activation="gelu_tanh")
-    assert imported(tmp_path, {"model": theirs.state, "n_head": 6}, reference=reference).config.heads == 3
+    assert (
+        imported(tmp_path, {"model": theirs.state, "n_head": 6}, reference=reference).architecture.heads == 3
+    )
 
 
 def test_the_tolerance_follows_the_references_precision(tmp_path):
     theirs = Homemade(activation="relu")
     ours = imported(tmp_path, theirs.state, reference=save_reference(tmp_path, theirs, dtype=torch.float16))
-    assert (ours.config.heads, ours.config.activation) == (3, "relu")
+    assert (ours.architecture.heads, ours.architecture.activation) == (3, "relu")
 
 
 def test_a_reference_that_cannot_show_the_heads_is_not_enough(tmp_path):

@@ -24,7 +24,7 @@ SAVED_WHOLE = r"(\.token_adapter)?(\.base_layer)?\.weight"  # This follows the n
 
 def read_adapter_config(folder: ModelFolder) -> "PeftConfig":
     if not find_spec("peft"):
-        raise ModelError("it has an adapter, which needs the peft extra: pip install 'gptserve[peft]'")
+        raise ModelError("it has an adapter, which needs the peft extra: pip install '.[peft]'")
     from peft import PeftConfig
 
     settings = folder.settings(ADAPTER_CONFIG)

@@ -28,7 +28,7 @@ HALF_PRECISIONS = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 def read_gguf(path: Path) -> Pretrained:
     if not (find_spec("gguf") and find_spec("accelerate")):
-        raise ModelError("it is GGUF, which needs the gguf extra: pip install 'gptserve[gguf]'")
+        raise ModelError("it is GGUF, which needs the gguf extra: pip install '.[gguf]'")
     from gguf import GGUFReader
 
     # transformers looks for adapters, tokenizers and code in the folder that it is given, so that is empty.
