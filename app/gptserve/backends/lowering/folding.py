@@ -67,8 +67,8 @@ class _Folder:
         shifts = node.function in ("add", "sub")
         values = {"sub": values.neg, "div": values.reciprocal}.get(node.function, values.detach)()
         if isinstance(before, Linear) and shifts:
-            bias = self._tiled(before.bias, width, 0.0) + values
-            return replace(before, bias=self._store.new_vector(bias))
+            shifted = self._tiled(before.bias, width, 0.0) + values
+            return replace(before, bias=self._store.new_vector(shifted))
         if isinstance(before, Norm) and shifts:
             return replace(before, bias=self._shared(self._tiled(before.bias, width, 0.0) + values, before))
         if isinstance(before, Norm) and values.isfinite().all():

@@ -20,5 +20,5 @@ def outputs_of(node: AnyLinear) -> int:
 
 def with_weights(node: AnyLinear, matrices: Sequence[View], biases: Sequence[View]) -> AnyLinear:
     if isinstance(node, Linear):
-        return Linear(node.inputs, *matrices, *biases)
+        return Linear(node.inputs, matrices[0], biases[0] if biases else None)
     return ExpertLinear(node.inputs, tuple(matrices), tuple(biases))

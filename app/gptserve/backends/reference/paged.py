@@ -19,7 +19,7 @@ class PagedSequence(NamedTuple):
 
     @property
     def position(self) -> int:
-        return len(self.slots) - (self.rows.stop - self.rows.start)
+        return len(self.slots) - int(self.rows.stop - self.rows.start)
 
 
 @dataclass(kw_only=True)
