@@ -111,7 +111,16 @@ def written_in_place(layer, x):
     return y.unsqueeze_(0).squeeze_(0).clamp_(max=1)
 
 
+def balanced(layer, x):
+    """It evens out a matrix's rows and columns in more steps than Python's stack has frames."""
+    logs = layer.weight
+    for _ in range(60):
+        logs = logs.log_softmax(0).log_softmax(1)
+    return x @ logs.exp()
+
+
 PARTS = {
+    "a matrix from a long iteration": balanced,
     "activations": lambda _, x: (
         F.mish(x) + F.elu(x) + F.selu(x) + F.celu(x, 2) + F.softplus(x, 2) + F.logsigmoid(x)
     ),
@@ -148,6 +157,15 @@ PARTS = {
 @pytest.mark.parametrize("name", PARTS)
 def test_torchs_operations_keep_their_meaning(name):
     traced_rightly(with_part(PARTS[name]))
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_an_embedding_with_a_max_norm_has_its_long_rows_shortened(order):
+    module = Stack(layers=0)
+    lm = with_random_weights(module)
+    lengths = module.tokens.weight.norm(order, dim=1)
+    module.tokens.max_norm, module.tokens.norm_type = lengths.median().item(), order
+    traced_rightly(lm)
 
 
 def test_half_precision_inside_a_module_is_recorded_as_float32():

@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+from gptserve_model.errors import RecordingError
+from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.importing.recording.tracing.tracer import trace
 from tests.importing.recording.traced import traced_rightly
-from tests.support.modules import ATTENTIONS, attention, built, with_random_weights
-from tests.support.modules.stack import Stack
+from tests.support.modules import ATTENTIONS, attention, built, padding, with_random_weights
+from tests.support.modules.stack import HEAD_SIZE, HEADS, WIDTH, Stack
 
 
 def first_layer(graph):
@@ -39,6 +41,36 @@ def test_a_table_of_buckets_ends_at_the_last_bucket():
 
 def test_sinks_are_their_authors_parameter():
     assert first_layer(trace(built("sinks"))[0]).sinks.name == "parts.0.sinks"
+
+
+def test_a_zero_key_is_a_sink_and_widens_no_head():
+    graph, weights = trace(built("zero_key"))
+    layer = first_layer(graph)
+    assert torch.equal(weights[layer.sinks.name], torch.zeros(HEADS))
+    assert graph.widths[layer.inputs[1]] == WIDTH
+
+
+@pytest.mark.parametrize("name", ["encoder_padding", "kept_keys"])
+def test_padding_is_hidden_wherever_it_stands(name):
+    lm = built(name)
+    ids = torch.arange(10, 10 + lm.context).repeat(3, 1)
+    ids[0, :5] = ids[1, 1::2] = ids[2, 7:] = padding.PADDING
+    actual = Interpreter(*trace(lm), ids).logits()
+    # With gradients on, torch's encoder stays off its fused path, which has no answer for leading padding.
+    torch.testing.assert_close(actual, lm.logits(ids), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [(padding.FiniteMask, "attends to later ones"), (padding.KeptQueries, "not a softmax with")],
+)
+def test_a_mask_from_the_ids_that_does_more_than_hide_keys_is_refused(kind, reason):
+    with pytest.raises(RecordingError, match=reason):
+        trace(with_random_weights(kind()))
+
+
+def test_two_attentions_whose_values_are_as_wide_as_the_context_are_not_taken_for_summed_scores():
+    traced_rightly(built("differential", context=HEAD_SIZE))
 
 
 @pytest.mark.slow

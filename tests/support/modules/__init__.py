@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from gptserve_model.language_module import LanguageModule
-from tests.support.modules import attention, experts, graphless, shifts, whole
+from tests.support.modules import attention, experts, graphless, padding, shifts, whole
 from tests.support.modules.stack import CONTEXT, VOCABULARY, Stack
 
 
@@ -24,6 +24,8 @@ WHOLE = {
     "einsums": whole.Einsums,
     "complex_rotary": whole.ComplexRotary,
     "speedrun": whole.Speedrun,
+    "encoder_padding": padding.EncoderPadding,
+    "kept_keys": padding.KeptKeys,
 }
 ATTENTIONS = _stacks(
     "mixer",
@@ -40,6 +42,11 @@ ATTENTIONS = _stacks(
     differential=attention.Differential,
     latent=attention.Latent,
     multihead=attention.Multihead,
+    zero_key=attention.ZeroKey,
+    learned_and_zero_key=attention.LearnedAndZeroKey,
+    memory_slots=attention.MemorySlots,
+    summed_scores=attention.SummedScores,
+    summed_shared_scores=attention.SummedSharedScores,
 )
 SHIFTS = _stacks(
     "mixer",

@@ -152,6 +152,53 @@ class Multihead(nn.Module):
         return self.attention(x, x, x, attn_mask=distances(x) < 0)[0]
 
 
+class ZeroKey(Multihead):
+    def __init__(self, **options):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True, add_zero_attn=True, **options)
+
+
+class LearnedAndZeroKey(ZeroKey):
+    def __init__(self):
+        super().__init__(add_bias_kv=True)
+
+
+class MemorySlots(Attention):
+    """Learned keys and values come before the tokens', with a bias, and each head has a scale."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.Parameter(torch.randn(2, 1, HEADS, 3, HEAD_SIZE))
+        self.bias = nn.Parameter(torch.zeros(HEADS, 1, 3))
+
+    def attend(self, q, k, v):
+        slots = self.memory.expand(-1, len(q), -1, -1, -1)
+        k, v = torch.cat([slots[0], k], 2), torch.cat([slots[1], v], 2)
+        bias = (-SLOPES[:, None, None] * distances(q)).masked_fill(distances(q) < 0, -math.inf)
+        bias = torch.cat([self.bias.expand(-1, q.shape[2], -1), bias], -1)
+        return (q @ k.mT * (0.2 + SLOPES[:, None, None]) + bias).softmax(-1) @ v
+
+
+class SummedScores(Attention):
+    """Each head's own product is added to one with a key that all heads share."""
+
+    def attend(self, q, k, v):
+        own = q[..., :4] @ k[..., :4].mT / 2
+        shared = torch.einsum("bhqd,bkd->bhqk", q[..., 4:], k[:, 0, :, 4:]) * 0.7
+        return (own + shared).masked_fill(distances(q) < 0, -math.inf).softmax(-1) @ v
+
+
+class SummedSharedScores(Attention):
+    """All heads share both keys, and the scores have the heads after the queries."""
+
+    def attend(self, q, k, v):
+        q = q.transpose(1, 2)
+        scores = torch.einsum("bqhd,bkd->bqhk", q[..., :4], k[:, 0, :, :4])
+        scores = scores + torch.einsum("bqhd,bkd->bqhk", q[..., 4:], k[:, 1, :, 4:])
+        weights = scores.masked_fill(distances(q[:, :, 0])[:, None] < 0, -math.inf).softmax(-1)
+        return torch.einsum("bqhk,bkd->bhqd", weights, v[:, 0])
+
+
 class Flex(Attention):
     """It is not among the named modules, since running it imports torch's compiler."""
 

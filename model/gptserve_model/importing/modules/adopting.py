@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from gptserve_model.importing.modules.calling import Call, is_from_transformers
 from gptserve_model.importing.modules.context import check_context, shown_context
@@ -41,6 +42,7 @@ def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: 
             with WriteGuard(copier.shared):
                 stand_in.eval()
                 _leave_flash_attention(stand_in)
+                _shorten_embeddings(stand_in)
                 length = context or shown_context(stand_in, call)
                 found = find_convention(stand_in, length, call)
                 check_context(found, length)
@@ -49,6 +51,14 @@ def _adopt(module: nn.Module, context: int | None, call: Call | None, *, share: 
         else:
             return found.language_module(length)
     raise errors[0]
+
+
+def _shorten_embeddings(stand_in: nn.Module) -> None:
+    """`max_norm` shortens a row when it is first read, so a tied head would depend on earlier calls."""
+    for part in stand_in.modules():
+        if isinstance(part, nn.Embedding) and part.max_norm is not None:
+            every_id = torch.arange(part.num_embeddings, device="cpu")
+            F.embedding(every_id, part.weight, max_norm=part.max_norm, norm_type=part.norm_type)
 
 
 def _leave_flash_attention(stand_in: Any) -> None:

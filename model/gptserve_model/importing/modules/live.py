@@ -1,6 +1,6 @@
 """A module in the caller's own process, as a source of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -8,7 +8,7 @@ from gptserve_model.importing.modules.adopting import language_module
 from gptserve_model.importing.modules.calling import is_from_transformers
 from gptserve_model.importing.modules.models import model_of
 from gptserve_model.importing.modules.settings import ModuleSettings
-from gptserve_model.importing.modules.stand_in import unwrapped
+from gptserve_model.importing.modules.stand_in import Copier, unwrapped
 from gptserve_model.importing.tokenizer_objects.reading import vocabulary_of
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
@@ -34,7 +34,11 @@ class LiveModule:
             defaults = with_models_defaults(defaults, lm.module, lm.vocab_size)
         # This checks the tokenizer and the defaults before any time is spent on recording.
         model = ModuleModel(name, lm, vocabulary.tokenizer, settings.over(defaults), "it was asked for")
-        return model_of(name, lm, model.tokenizer, model.defaults) if record else model
+        if not record:
+            return model
+        # A trace leaves tensors with no elements wherever forward keeps its state, so it gets a copy.
+        recorded = model_of(name, Copier(share=True).copy(lm), model.tokenizer, model.defaults)
+        return replace(model, reason=recorded.reason) if isinstance(recorded, ModuleModel) else recorded
 
 
 def is_module(value: object) -> bool:

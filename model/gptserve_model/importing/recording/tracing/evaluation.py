@@ -109,10 +109,19 @@ def _elements(source: Source) -> Tensor:
         raise Unsupported(NOT_COMPUTABLE)
     if source.size > LARGEST:
         raise Unsupported(f"it needs all {source.size:,} elements of a tensor at the full context")
+    # Going in order keeps the recursion shallow, however many steps there are, as in Sinkhorn's iteration.
+    for earlier in reachable([source], lambda each: each is source or _is_pending(each))[:-1]:
+        if _is_pending(earlier):
+            _elements(earlier)
     elements = _computed(source).to(_precision(source)).expand(source.shape).contiguous().view(-1)
     if source.size <= SMALL:
         source.tensor = elements
     return elements
+
+
+def _is_pending(source: Source) -> bool:
+    """Whether it will be computed whole and kept, and has not been yet."""
+    return source.tensor is None and source.computable and source.size <= SMALL
 
 
 def _computed(source: Source) -> Tensor:

@@ -4,6 +4,7 @@ Whatever lies between the product of queries and keys and the product with the v
 function. It is sampled, described, and then compared with its description.
 """
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from gptserve_model.importing.recording.tracing.evaluation import (
     REDUCTIONS,
     apply_locally,
     is_local,
-    local_inputs,
     local_sources,
     sample,
 )
@@ -46,15 +46,24 @@ class Pattern:
     window: int | None
     distance_bias: Tensor | None
     sinks: Tensor | None
+    memory_bias: Tensor  # It has a column for each key that is no token's, and usually there is none.
+    hiding_flag: bool | None  # No query sees a token whose flag is this.
 
 
 class AttentionWeights:
-    """The [batch, queries, keys] weights of an attention, as a function of its products."""
+    """The [batch, queries, keys] weights of an attention, as a function of its products.
 
-    def __init__(self, value: Value) -> None:
+    They may also depend on one flag for each token, as they do if a mask is made from the padding's id.
+    """
+
+    def __init__(self, value: Value, context: int) -> None:
         self.value = value
-        self.sources = local_sources(value.source)
-        inputs = local_inputs(value.source)
+        self.flags = next((x for x in local_sources(value.source) if _is_flags(x, context)), None)
+        self._assumed_flags = torch.zeros(context, dtype=torch.bool)
+        self.sources = reachable(
+            [value.source], lambda x: x.from_tokens and is_local(x) and x is not self.flags
+        )
+        inputs = [x for x in self.sources if x.from_tokens and not is_local(x) and x is not self.flags]
         if not inputs:
             raise Unsupported("it mixes tokens with weights that are not attention's")
         self.products = inputs[-1]
@@ -69,6 +78,12 @@ class AttentionWeights:
         if len(powers) != 1:
             raise Unsupported("its weights over tokens are not a softmax")
         self._power = powers[0]
+
+    def assuming(self, flags: Tensor) -> "AttentionWeights":
+        """The same function, for tokens that have these flags."""
+        weights = copy.copy(self)
+        weights._assumed_flags = flags
+        return weights
 
     def signature(self) -> Hashable:
         """Equal for layers that do the same to their products, so that only one of them is examined."""
@@ -131,6 +146,8 @@ class AttentionWeights:
             return elements.double() if elements.is_floating_point() else elements
         if source is self.products:
             return products(value.in_source(indices))
+        if source is self.flags:
+            return self._assumed_flags[value.in_source(indices)]
         dtype = torch.float64 if source.dtype.is_floating_point else source.dtype
         return apply_locally(source, value.in_source(indices), read, dtype)
 
@@ -139,9 +156,17 @@ def _is_direct(source: Source) -> bool:
     return source.from_tokens and is_local(source) and source.function not in REDUCTIONS
 
 
-def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices) -> Pattern:
-    """`rows[head, token]` is where that query's weights begin, and `product_rows` where its products do."""
+def _is_flags(source: Source, context: int) -> bool:
+    from_ids_alone = source.from_tokens and not source.from_parameters
+    return from_ids_alone and source.dtype == torch.bool and source.size == context
+
+
+def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices, memory: Indices) -> Pattern:
+    """`rows[head, token]` is where that query's weight for the first token is, and `product_rows` where its
+    product is. `memory` says how far from there the keys are that are no token's."""
     context = rows.shape[1]
+    hiding_flag = None if weights.flags is None else _hiding_flag(weights, rows)
+    weights = weights.assuming(torch.full((context,), not hiding_flag))
     scales, soft_cap = _scales_and_cap(weights, rows[:, 0])
     own = weights.scores(rows + np.arange(context), _all(0))
     # The distance d is read from token d to the first, where a bias by key position has the least rounding.
@@ -153,10 +178,36 @@ def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices) ->
     changes = (bias[:, 1:] != bias[:, :-1]).any(0).nonzero()
     distance_bias = bias[:, : int(changes.max()) + 2].clamp(min=2 * HIDDEN) if len(changes) else None
     first = weights.at(rows[:, 0], _all(0))
-    sinks = (1 / first - 1).clamp(min=1e-30).log() if bool((first < 1 - 1e-9).any()) else None
-    pattern = Pattern(scales, soft_cap, window if window < context else None, distance_bias, sinks)
-    _compare(weights, rows, product_rows, pattern)
+    has_sinks = bool((first < 1 - 1e-9).any()) and not len(memory)
+    sinks = (1 / first - 1).clamp(min=1e-30).log() if has_sinks else None
+    memory_bias = torch.zeros(len(rows), 0, dtype=torch.float64)
+    if len(memory):
+        memory_bias = (weights.scores(rows[:, :1] + memory, _all(0)) - own[:, :1]).clamp(min=2 * HIDDEN)
+    pattern = Pattern(
+        scales, soft_cap, window if window < context else None, distance_bias, sinks, memory_bias, hiding_flag
+    )
+    _compare(weights, rows, product_rows, memory, pattern, torch.zeros(context, dtype=torch.bool))
+    if hiding_flag is not None:
+        hidden = torch.from_numpy(np.random.default_rng(0).random(context) < 0.3)
+        hidden[0], hidden[1] = False, True
+        _compare(weights.assuming(hidden == hiding_flag), rows, product_rows, memory, pattern, hidden)
     return pattern
+
+
+def _hiding_flag(weights: AttentionWeights, rows: Indices) -> bool:
+    """The flag under which the first token gives no weight to any. Other masks have no graph."""
+    context = rows.shape[1]
+    for flag in (True, False):
+        first = weights.assuming(torch.full((context,), flag)).at(rows[:, :1] + np.arange(context), _all(0))
+        first = first.nan_to_num()  # torch's own attention gives zeros if every key is hidden.
+        if bool((first[:, 1:] != 0).any()):
+            raise Unsupported(
+                "its mask depends on the tokens, and a first token that it hides, such as padding, "
+                "attends to later ones"
+            )
+        if not bool(first.any()):
+            return flag
+    raise Unsupported("its mask depends on the tokens, and does more than hide some of them")
 
 
 def _all(product: float) -> Products:
@@ -174,7 +225,14 @@ def _scales_and_cap(weights: AttentionWeights, firsts: Indices) -> tuple[Tensor,
     return scales.float(), float(limits[0].float()) if capped else None
 
 
-def _compare(weights: AttentionWeights, rows: Indices, product_rows: Indices, pattern: Pattern) -> None:
+def _compare(
+    weights: AttentionWeights,
+    rows: Indices,
+    product_rows: Indices,
+    memory: Indices,
+    pattern: Pattern,
+    hidden: Tensor,
+) -> None:
     heads, context = rows.shape
     random = np.random.default_rng(0)
     window = pattern.window or context
@@ -192,11 +250,13 @@ def _compare(weights: AttentionWeights, rows: Indices, product_rows: Indices, pa
             return torch.from_numpy((indices * 2654435761 % 65521 / 32760.0 - 1) * size)
 
         head, token, keys = chosen[part], tokens[part], np.arange(context)
-        actual = weights.at(rows[head, token][:, None] + keys, products)
+        columns = np.concatenate([keys, memory])
+        actual = weights.at(rows[head, token][:, None] + columns, products).nan_to_num()
         distances = torch.from_numpy(token[:, None] - keys)
-        if bool((actual[distances < 0].abs() > 1e-9).any()):
+        if bool((actual[:, :context][distances < 0].abs() > 1e-9).any()):
             raise Unsupported("a token attends to later tokens, so the model is not causal")
-        expected = _described(pattern, head, distances, products(product_rows[head, token][:, None] + keys))
+        given = products(product_rows[head, token][:, None] + columns)
+        expected = _described(pattern, head, distances.masked_fill(hidden, -1), given).nan_to_num()
         if not torch.allclose(actual, expected, rtol=TOLERANCE * max(1, context / 4096), atol=1e-8):
             raise Unsupported(
                 "its weights are not a softmax with a scale, a soft cap, a window and a bias by distance"
@@ -204,11 +264,13 @@ def _compare(weights: AttentionWeights, rows: Indices, product_rows: Indices, pa
 
 
 def _described(pattern: Pattern, heads: Indices, distances: Tensor, products: Tensor) -> Tensor:
+    """The weights that a pattern gives. A key at a negative distance is not seen."""
     scores = products * pattern.scales[heads, None]
     if pattern.soft_cap is not None:
         scores = pattern.soft_cap * torch.tanh(scores / pattern.soft_cap)
+    scores, remembered = scores.split([distances.shape[1], pattern.memory_bias.shape[1]], 1)
     if (bias := pattern.distance_bias) is not None:
         scores = scores + bias[heads].gather(1, distances.clamp(0, bias.shape[1] - 1))
     scores = scores.masked_fill((distances < 0) | (distances >= (pattern.window or math.inf)), -math.inf)
     sinks = torch.full((len(heads), 1), -math.inf) if pattern.sinks is None else pattern.sinks[heads, None]
-    return torch.cat([scores, sinks], 1).softmax(1)[:, :-1]
+    return torch.cat([scores, remembered + pattern.memory_bias[heads], sinks], 1).softmax(1)[:, :-1]

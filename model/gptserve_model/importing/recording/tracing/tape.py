@@ -109,7 +109,8 @@ class LazyTensor(Tensor):
 class Tape:
     """Makes sources. Equal calls are one source, so a table that each layer computes is read once."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, context: int) -> None:
+        self.context = context
         self.site = Site("the input")
         self.sources: list[Source] = []
         self._calls: dict[Hashable, Any] = {}

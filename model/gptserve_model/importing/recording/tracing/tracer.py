@@ -33,7 +33,7 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
     """A graph of the module, not yet tidied or checked, and its tensors. Raises RecordingError."""
     if lm.context < 2:
         raise RecordingError("a module with a context of one token cannot be recorded")
-    tape = Tape(lm.module)
+    tape = Tape(lm.module, lm.context)
     names = {source.name for source in tape.sources if source.name is not None}
     ids = tape.leaf(_example_ids(lm))
     ids.from_tokens = True

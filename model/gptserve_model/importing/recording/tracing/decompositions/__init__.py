@@ -12,10 +12,13 @@ from gptserve_model.importing.recording.tracing.decompositions import (
     indexing,
     layers,
     reducing,
+    score_sums,
 )
 from gptserve_model.importing.recording.tracing.tape import Tape
 
-TABLES = (copying.TABLE, complex_numbers.TABLE, indexing.TABLE, attention.TABLE, reducing.TABLE, layers.TABLE)
+TABLES = tuple(
+    part.TABLE for part in (copying, complex_numbers, indexing, attention, score_sums, reducing, layers)
+)
 
 
 def decomposed(tape: Tape, name: str, args: Any, kwargs: dict[str, Any], small_constants: bool) -> Any:

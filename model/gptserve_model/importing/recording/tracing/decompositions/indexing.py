@@ -13,6 +13,7 @@ from gptserve_model.importing.recording.tracing.decompositions.table import Tabl
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 
 TABLE = Table()
+RENORM_EPS = 1e-7  # This is torch's own.
 
 
 @TABLE.of("index", "_unsafe_index")
@@ -28,6 +29,13 @@ def index(tape: Tape, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 @TABLE.of("embedding")
 def embedding(tape: Tape, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
     return index(tape, table, [ids])
+
+
+@TABLE.of("embedding_renorm")
+def renormalised(tape: Tape, table: Tensor, ids: Tensor, most: float, order: float) -> Tensor:
+    """torch shortens the rows that it is about to look up, which for the lookup is as if it shortened all."""
+    lengths = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
+    return table * torch.where(lengths > most, most / (lengths + RENORM_EPS), 1.0)
 
 
 def _integer_indices(indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor]]:
