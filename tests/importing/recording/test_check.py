@@ -120,7 +120,7 @@ def test_what_a_trace_could_miss_is_caught(quirk):
 
 def test_a_missed_window_is_reported_with_its_position_and_its_submodule():
     given = arguments(Small(window=200))
-    with pytest.raises(Mismatch, match="from position 200 of 300 tokens") as caught:
+    with pytest.raises(Mismatch, match="from position 200 of ") as caught:
         check(*given)
     place = first_difference(*given, caught.value.tokens, caught.value.row, caught.value.position)
     assert place == f"mixer (Mixer.forward at {__file__}:{Mixer.forward.__code__.co_firstlineno})"

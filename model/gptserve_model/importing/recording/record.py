@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.checking.check import Mismatch, check
@@ -42,7 +44,8 @@ def checked(lm: LanguageModule, raw: Graph, raw_weights: Weights) -> Recording:
     try:
         recording = Recording(raw, raw_weights, *check(lm, raw, raw_weights))
     except Mismatch as mismatch:
-        if _has_a_graph_at(lm, length := max(mismatch.tokens.shape[1], SHORTEST_TRACE)):
+        length = max(mismatch.tokens.shape[1], SHORTEST_TRACE)
+        if _has_a_graph_at(lm, length, mismatch.tokens):
             raise RecordingError(
                 f"the module's answer for a prefix depends on the total length: it computes {length:,} "
                 f"tokens in another way than the first of {lm.context:,}, as dynamic rotary scaling does"
@@ -55,13 +58,13 @@ def checked(lm: LanguageModule, raw: Graph, raw_weights: Weights) -> Recording:
     return recording
 
 
-def _has_a_graph_at(lm: LanguageModule, length: int) -> bool:
-    """Whether the module would be recorded if its context were as short as this."""
+def _has_a_graph_at(lm: LanguageModule, length: int, tokens: Tensor) -> bool:
+    """Whether the module would be recorded, rightly for these tokens, if its context were this short."""
     if length >= lm.context:
         return False
     shorter = replace(lm, context=length)
     try:
-        check(shorter, *trace(shorter))
+        check(shorter, *trace(shorter), tokens)
     except RecordingError:
         return False
     return True

@@ -29,9 +29,10 @@ class Mismatch(RecordingError):
     """Tokens on which a graph and its module differ."""
 
     def __init__(self, tokens: Tensor, row: int, position: int, error: float) -> None:
+        repeated = tokens.shape[1] > 1 and len(tokens.unique()) == 1
         super().__init__(
-            f"the recorded graph differs from the module from position {position:,} "
-            f"of {tokens.shape[1]:,} tokens, by up to {error:.1e} in a log-probability"
+            f"the recorded graph differs from the module from position {position:,} of {tokens.shape[1]:,} "
+            f"tokens{' that are all the same' * repeated}, by up to {error:.1e} in a log-probability"
         )
         self.tokens, self.row, self.position = tokens, row, position
 
@@ -62,11 +63,11 @@ class Tolerance:
         return None
 
 
-def check(lm: LanguageModule, graph: Graph, weights: Weights) -> tuple[int, float]:
+def check(lm: LanguageModule, graph: Graph, weights: Weights, *more_samples: Tensor) -> tuple[int, float]:
     """The longest length compared, and the largest difference. Raises RecordingError."""
     comparison, samples = _Comparison(lm, graph, weights), Samples(graph)
     with torch.no_grad(), exact_products():
-        for tokens in samples.ordinary():
+        for tokens in (*more_samples, *samples.ordinary()):
             comparison.compare_if_taken(tokens)
         *short, longest = samples.special(comparison.compared_ids)
         for tokens in short:

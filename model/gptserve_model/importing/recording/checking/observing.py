@@ -31,6 +31,7 @@ class ObservedRun(TorchDispatchMode):
         self._lm, self._tokens = lm, tokens.clone()  # Some modules write into their input.
         self._from_tokens: WeakSet[UntypedStorage] = WeakSet([self._tokens.untyped_storage()])
         self._from_parameters = WeakSet(parameter.untyped_storage() for parameter in lm.module.parameters())
+        self._from_activations: WeakSet[UntypedStorage] = WeakSet()  # The choices of experts are among these.
         self.widening = Widening()
         self.compared_ids: set[int] = set()  # The module compared its tokens with these.
         self.rankings: list[Tensor] = []  # These are the indices that each top-k gave.
@@ -60,13 +61,18 @@ class ObservedRun(TorchDispatchMode):
         result = self.widening.call(func, args, kwargs)
         origins[0].update(_storages(result))
         if origins[0] is self._from_tokens:
+            is_activation = any(x.is_floating_point() for x in tensors_in((args, result)))
+            if is_activation or any(storage in self._from_activations for storage in inputs):
+                self._from_activations.update(_storages(result))
             self._note(func.overloadpacket.__name__, args, result)
         return result
 
     def _note(self, name: str, args: Sequence[Any], result: Any) -> None:
         if name in RANKINGS:
             self.rankings += [x for x in tensors_in(result) if x.dtype == torch.int64]
-        if name in COMPARISONS and not any(isinstance(x, Tensor) and x.is_floating_point() for x in args):
+        if name in COMPARISONS and not any(
+            storage in self._from_activations for storage in _storages(result)
+        ):
             for other in map(torch.as_tensor, args[:2]):
                 if other.numel() <= MAX_COMPARED_IDS and not self.depends_on_tokens(other):
                     self.compared_ids.update(other.long().flatten().tolist())

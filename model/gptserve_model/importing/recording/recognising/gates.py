@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from gptserve_model.graph.operations import Gather, Positions, Route
+from gptserve_model.graph.operations import Gather, Positions, Route, reads_other_tokens
 from gptserve_model.importing.recording.recognising.rewriting import ROUNDING, Pass
 
 MIN_PROBES = 256
 MAX_CANDIDATES = 32
+EXTREME_SPREAD = 6  # Extreme probes then lie between about 1e-8 and 1e8, on both sides of any threshold.
 
 
 class GateProbes:
@@ -21,7 +22,9 @@ class GateProbes:
         rounds = range(MIN_PROBES // node.size + 1)
         orders = torch.stack([torch.randperm(node.size, generator=graph.generator) for _ in rounds])
         places = (torch.arange(node.size)[:, None] + torch.arange(node.count)) % node.size
-        self._chosen = orders[:, places].flatten(0, 1)
+        # The choices come twice: with usual values, and with extreme ones that show a rare threshold or cap.
+        self._chosen = orders[:, places].flatten(0, 1).repeat(2, 1)
+        self._usual = len(self._chosen) // 2
         self._given = {route: self._chosen.double()}
         routed = {route}
         self._region = graph.region(gates, lambda x: x <= route and not graph.is_fixed(x))
@@ -30,16 +33,18 @@ class GateProbes:
                 routed.add(index)
         free = {x for x in self._region if x not in routed and not graph.is_fixed(x)}
         free |= {x for x in self._region if isinstance(graph.nodes[x], Positions)}
+        free |= {x for x in self._region if reads_other_tokens(graph.nodes[x])}
         self._region = graph.region(gates, lambda x: x in free or x == route)
         for index in free.intersection(self._region):
             # Scores are usually probabilities, of which an author may take a root or a logarithm.
-            self._given[index] = graph.noise(len(self._chosen), graph.widths[index]).exp()
+            usual, sizes, signs = graph.noise(3, self._usual, graph.widths[index])
+            self._given[index] = torch.cat([usual.exp(), (EXTREME_SPREAD * sizes).exp() * signs.sign()])
         self._gates = self._values(gates)
 
     def owners(self) -> list[int | None]:
         """For each term, the one expert without which its gate is zero, if there is one."""
         is_chosen = torch.zeros(len(self._chosen), self._experts).scatter(1, self._chosen, 1)
-        needed = (self._gates != 0).float().T @ (1 - is_chosen) == 0
+        needed = (self._gates.nan_to_num(0) != 0).float().T @ (1 - is_chosen) == 0
         return [int(row.nonzero()) if row.sum() == 1 else None for row in needed]
 
     def weights(self, terms: list[int]) -> int | None:
@@ -68,8 +73,10 @@ class GateProbes:
         candidates = [graph.scalar(1), *candidates]
         values = self._values(graph.join([graph.widen(x, width) for x in candidates])).split(width, dim=1)
         for candidate, value in zip(candidates, values, strict=True):
-            factor = (wanted / value).nanmedian().item()
-            if 0 < abs(factor) < math.inf and torch.allclose(value * factor, wanted, rtol=ROUNDING, atol=0):
+            factor = (wanted / value)[: self._usual].nanmedian().item()
+            agrees = torch.isclose(value * factor, wanted, rtol=ROUNDING, atol=0)
+            agrees[self._usual :] |= ~wanted[self._usual :].isfinite()
+            if 0 < abs(factor) < math.inf and agrees.all():
                 return graph.scale(candidate, factor)
         return None
 

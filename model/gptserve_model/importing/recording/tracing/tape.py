@@ -29,6 +29,9 @@ class Storage:
 
     source: Source
 
+    def __post_init__(self) -> None:
+        self.first = self.source
+
 
 class UnknownNumber(float):
     """What `item()` gives for an activation. It may be logged, but nothing may be decided by it."""
@@ -39,9 +42,8 @@ class UnknownNumber(float):
     def _refuse(self, *_: object) -> NoReturn:
         raise Site.here("a test of a number").refusal(NOT_COMPUTABLE)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __abs__ = (
-        _same
-    )
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _same
+    __abs__ = __neg__ = __pos__ = __pow__ = __rpow__ = __floordiv__ = __mod__ = _same
     __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __int__ = _refuse
 
 
@@ -76,11 +78,12 @@ class LazyTensor(Tensor):
         return Value(self.cell.source, tuple(self.shape), self.stride(), int(self.storage_offset()))
 
     def computed(self) -> Tensor:
+        site = self.cell.source.listed_at = Site.here("reading a tensor in Python")
         with _disable_current_modes(), torch.autocast("cpu", enabled=False):
             try:
                 return evaluate(self.value).clone()
             except Unsupported as reason:
-                raise Site.here("reading a tensor in Python").refusal(reason) from None
+                raise site.refusal(reason) from None
 
     def item(self) -> Any:
         known = self.cell.source.computable or not self.is_floating_point()

@@ -6,6 +6,7 @@
    rows and columns are followed back through them, to the features of tokens that they are (`reader`).
 3. What depends on no token is evaluated, as far as it is needed: tables (`constants`), and what an attention
    does to its scores (`scores`).
+4. Where Python asked about the ids, the pass is repeated with other answers (`branches`).
 
 Parameters and activations are never rounded to half precision. A constant keeps its author's rounding.
 """
@@ -17,6 +18,7 @@ import torch
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.importing.recording.calling import left_as_found, plain_torch
+from gptserve_model.importing.recording.tracing.branches import QuestionedTape, check_branches
 from gptserve_model.importing.recording.tracing.dispatch import Dispatcher
 from gptserve_model.importing.recording.tracing.tape import LazyTensor, Tape
 from gptserve_model.importing.recording.tracing.translator import Translator
@@ -33,7 +35,7 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
     """A graph of the module, not yet tidied or checked, and its tensors. Raises RecordingError."""
     if lm.context < 2:
         raise RecordingError("a module with a context of one token cannot be recorded")
-    tape = Tape(lm.module, lm.context)
+    tape = QuestionedTape(lm)
     names = {source.name for source in tape.sources if source.name is not None}
     ids = tape.leaf(_example_ids(lm))
     ids.from_tokens = True
@@ -42,6 +44,7 @@ def trace(lm: LanguageModule) -> tuple[Graph, Weights]:
         translator = Translator(ids, names)
         with torch.no_grad():
             graph = translator.graph(logits, tape.sources)
+        check_branches(tape, logits, lambda: _forward(lm, tape, ids))
     except RecordingError:
         raise
     except Exception as error:

@@ -71,6 +71,7 @@ class Source:
     computable: bool = True  # It can be evaluated without running any layer of the model.
     tensor: Tensor | None = None  # These are its elements, if they are at hand.
     name: str | None = None  # This is what the author calls it, if it is a parameter or a buffer.
+    listed_at: Site | None = None  # Python took its elements here, as a list or an array.
 
     @property
     def size(self) -> int:

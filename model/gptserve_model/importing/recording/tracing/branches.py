@@ -1,0 +1,159 @@
+"""Refuses a module whose Python code would compute something else if it saw other tokens.
+
+A trace follows one path. Comparing logits finds another only if a sample takes it, and no sample can hold
+every id or pair of ids. So where Python has asked about the ids, it is given another answer, and the forward
+pass is run again. It must then make the same calls, as it does after a warning, or fail an assertion.
+"""
+
+import dis
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gptserve_model.errors import RecordingError
+from gptserve_model.importing.recording.tracing import primitives
+from gptserve_model.importing.recording.tracing.evaluation import can_be_made_up, evaluate
+from gptserve_model.importing.recording.tracing.tape import Tape
+from gptserve_model.importing.recording.tracing.values import Site, Source, Value, is_authors, reachable
+from gptserve_model.language_module import LanguageModule
+
+DEPENDS_ON_IDS = "what the model does next depends on which tokens it is given"
+MAX_RETRIES = 64  # Each is a forward pass on the tape. An assertion takes one, and a count three.
+
+Answers = dict[Site, int]  # At each of these sites, Python gets the other answer with this index.
+
+
+class QuestionedTape(Tape):
+    """Notes each question about the ids whose other answers the example tokens leave untried."""
+
+    def __init__(self, lm: LanguageModule) -> None:
+        super().__init__(lm.module, lm.context)
+        self.questions: dict[Site, int] = {}  # Each has its number of other answers.
+        self._other_numbers = (1, lm.context, lm.vocab_size - 1)
+        self._answers: Answers = {}
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = super().run(function, *args, **kwargs)
+        asked = [self.value(x) for x in args if isinstance(x, Tensor)]
+        if not any(_is_untried(value.source) for value in asked):
+            return result
+        others: list[Any]
+        if isinstance(result, bool):
+            others = [not result]
+        elif isinstance(result, int | float) and not _is_an_id(asked[0]):
+            others = [type(result)(number) for number in self._other_numbers]
+        elif function is torch.ops.aten.nonzero.default:
+            others = [super().run(_nonzero_with_one_flipped, args[0])]
+        else:
+            raise self.site.refusal(DEPENDS_ON_IDS)
+        self.questions[self.site] = len(others)
+        return others[self._answers[self.site] % len(others)] if self.site in self._answers else result
+
+    @contextmanager
+    def answering(self, answers: Answers) -> Iterator[None]:
+        """Begin another pass, in which the module's own tensors hold what they held before the first."""
+        for cell in self._real.values():
+            cell.source = cell.first
+        self._answers, self.questions = answers, {}
+        try:
+            yield
+        finally:
+            self._answers = {}
+
+
+def check_branches(tape: QuestionedTape, logits: Value, forward: Callable[[], Value]) -> None:
+    """Equal calls are one source, so a pass that computes the same gives the very same `logits`."""
+    pending = deque(_further_answers(tape, {}, set()))
+    known = set(tape.questions)
+    for retries in range(MAX_RETRIES + 1):
+        _refuse_lists_of_ids(tape)
+        if not pending:
+            return
+        answers = pending.popleft()
+        with tape.answering(answers):
+            if retries == MAX_RETRIES or not _same_or_rejected(logits, forward):
+                raise list(answers)[-1].refusal(DEPENDS_ON_IDS)
+        pending += _further_answers(tape, answers, known)
+
+
+def _further_answers(tape: QuestionedTape, given: Answers, known: set[Site]) -> Iterator[Answers]:
+    """One more answer changed, for each question that is reached only through the answers given."""
+    for site, count in tape.questions.items():
+        if site not in known and site not in given:
+            yield from (given | {site: index} for index in range(count))
+
+
+def _same_or_rejected(logits: Value, forward: Callable[[], Value]) -> bool:
+    try:
+        return forward() == logits
+    except RecordingError:
+        return False
+    except Exception as error:
+        return _is_deliberate(error)
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether the author rejects such tokens. Any other error may come from an answer that was made up."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next is not None:
+        last = last.tb_next
+    raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return isinstance(error, AssertionError) or (raised and is_authors(last.tb_frame))
+
+
+def _refuse_lists_of_ids(tape: Tape) -> None:
+    """Python can look for anything in a list or an array, so no other answer would be enough."""
+    for source in tape.sources:
+        if source.listed_at is not None and _is_untried(source):
+            raise source.listed_at.refusal(DEPENDS_ON_IDS)
+
+
+def _is_untried(start: Source) -> bool:
+    """Whether a value follows from the ids in a way of which the example may show only one side.
+
+    That is not so of a mask that holds for some of its tokens, or of a hash that sends them to every expert.
+    """
+
+    def is_followed(source: Source) -> bool:
+        return source.from_tokens and source.computable and not can_be_made_up(source)
+
+    def is_open(source: Source) -> bool:
+        return is_followed(source) and (source.dtype != torch.bool or source.size == 1)
+
+    def reaches_ids(source: Source, through: Callable[[Source], bool]) -> bool:
+        return any(x.from_tokens and x.function is None for x in reachable([source], through))
+
+    if not reaches_ids(start, is_followed):
+        return False
+    ends = reachable([start], lambda source: is_open(source) and not _shows_every_class(source))
+    return any(
+        reaches_ids(end, is_followed) and not _shows_every_class(end)
+        for end in ends
+        if end.function is None or not is_open(end)
+    )
+
+
+def _shows_every_class(source: Source) -> bool:
+    """Whether its elements are 0, 1 and so on up to some number, with none left out."""
+    if source.dtype.is_floating_point or not source.computable:
+        return False
+    with _disable_current_modes():
+        seen = evaluate(Value.whole(source)).long().unique()
+        return len(seen) > 1 and torch.equal(seen, torch.arange(len(seen)))
+
+
+def _is_an_id(value: Value) -> bool:
+    moved = reachable([value.source], lambda source: source.function in primitives.MOVES)
+    return any(source.from_tokens and source.function is None for source in moved)
+
+
+def _nonzero_with_one_flipped(flags: Tensor) -> Tensor:
+    flipped = flags.ne(0).flatten()
+    flipped[len(flipped) // 2] ^= True
+    return flipped.view(flags.shape).nonzero()
