@@ -46,6 +46,13 @@ class WithPositions(Tiny):
         return self.head(self.hidden(ids, positions + 0))
 
 
+class WithOneRowOfPositions(Tiny):
+    """Its default is of no use, and the rows of a batch share their positions."""
+
+    def forward(self, ids, input_pos=None):
+        return self.head(self.hidden(ids, torch.arange(CONTEXT).gather(0, input_pos)))
+
+
 class TimeFirst(Tiny):
     def forward(self, ids):
         return self.plain(ids.T).transpose(0, 1).log_softmax(-1).reshape(-1, VOCAB)
@@ -123,6 +130,7 @@ CONVENTIONS = [
     Tiny,
     LastWithoutTargets,
     WithPositions,
+    WithOneRowOfPositions,
     TimeFirst,
     WithMask,
     HiddenFirst,

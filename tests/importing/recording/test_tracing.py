@@ -151,6 +151,7 @@ PARTS = {
     "a function of its own": lambda layer, x: Doubled.apply(layer(x)),
     "what is only logged": logged,
     "writes in place": written_in_place,
+    "another tensor's memory": lambda layer, x: torch.empty(0).set_(torch.stack([x, layer(x)])[1:]).sum(0),
 }
 
 

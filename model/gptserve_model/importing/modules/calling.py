@@ -23,6 +23,8 @@ Layout = Literal["batch first", "time first", "one row", "flat"]
 # Logits are what forward returns, what it gives its loss, or what it would return if it did not slice out
 # the last position. Failing those, each position takes a pass of its own.
 Reading = Literal["output", "loss", "shifted loss", "unsliced", "last"]
+# Positions are given only if forward requires them, or always: in the ids' shape, or as one row for all.
+Positions = Literal["if required", "like the ids", "one row"]
 
 TARGETS = re.compile(r"(targets?|labels?|tgt|y|yb)(_(ids|seq|tokens))?")
 POSITIONS = re.compile(r"(input_)?pos(itions?)?(_ids)?")
@@ -55,6 +57,7 @@ class Convention:
     reading: Reading = "output"
     targets: bool = False
     mask: Mask | None = None
+    positions: Positions = "if required"
     length_multiple: int = 1  # The ids are padded on the right to a multiple of this.
 
 
@@ -125,13 +128,17 @@ class Caller:
                 keywords[name] = torch.ones(ids.shape, dtype=torch.long, device=self._device)
             elif convention.mask and MASK.fullmatch(name):
                 keywords[name] = convention.mask.for_ids(ids, length)
-            elif is_required and POSITIONS.fullmatch(name):
-                positions = torch.arange(length, device=self._device)
-                positions = positions[:, None] if convention.layout == "time first" else positions
-                keywords[name] = positions.expand(ids.shape)
+            elif (is_required or convention.positions != "if required") and POSITIONS.fullmatch(name):
+                keywords[name] = self._positions(ids, length)
             elif is_required:
                 keywords.setdefault(name, 0 if OFFSET.fullmatch(name) else None)
         return keywords
+
+    def _positions(self, ids: Tensor, length: int) -> Tensor:
+        positions = torch.arange(length, device=self._device)
+        if self.convention.positions == "one row":
+            return positions
+        return (positions[:, None] if self.convention.layout == "time first" else positions).expand(ids.shape)
 
     def _logits_in(self, output: Any, shape: tuple[int, int]) -> Tensor:
         """The first that is as wide as an embedding is long, or else the first that is no hidden state."""

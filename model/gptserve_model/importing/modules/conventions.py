@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from gptserve_model.errors import ModelError
 from gptserve_model.importing.modules.blame import described, explained
 from gptserve_model.importing.modules.calling import (
     MASK,
+    POSITIONS,
     TARGETS,
     Call,
     Caller,
@@ -20,6 +22,7 @@ from gptserve_model.importing.modules.calling import (
     Layout,
     Mask,
     NoLogits,
+    Positions,
     Reading,
     arguments_of,
     is_from_transformers,
@@ -93,10 +96,14 @@ def _conventions(
 ) -> Iterator[Convention]:
     # transformers makes its own masks, and giving one to BERT would pass it off as causal.
     is_known = call is not None or is_from_transformers(module)
-    takes_mask = not is_known and any(MASK.fullmatch(name) for name in arguments_of(module))
-    for mask in (None, *MASKS) if takes_mask else (None,):
+    names = [] if is_known else list(arguments_of(module))
+    masks = (None, *MASKS) if any(map(MASK.fullmatch, names)) else (None,)
+    ways: tuple[Positions, ...] = get_args(Positions)
+    for positions, mask in itertools.product(
+        ways if any(map(POSITIONS.fullmatch, names)) else ways[:1], masks
+    ):
         for layout in layouts[:1] if is_known else layouts:
-            yield Convention(layout, mask=mask, length_multiple=multiple)
+            yield Convention(layout, mask=mask, positions=positions, length_multiple=multiple)
 
 
 def _with_reading(module: nn.Module, convention: Convention, context: int, call: Call | None) -> Found:

@@ -116,6 +116,8 @@ class Dispatcher(TorchDispatchMode):
         return self._tape.call(op, shape, op(*few, **named).dtype, *args, kwargs=kwargs, pointwise=True)
 
     def _in_place(self, op: OpOverload, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "set_":
+            return self._pointed_at(op, *args)
         if torch.Tag.inplace_view in op.tags:
             with torch._C._DisableTorchDispatch():
                 return op(*args, **kwargs)
@@ -132,6 +134,16 @@ class Dispatcher(TorchDispatchMode):
             for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
                 self._tape.write(target, result.to(target.dtype).expand(target.shape))
         return tuple(targets) if len(targets) > 1 else targets[0]
+
+    def _pointed_at(self, op: OpOverload, target: Tensor, *given: Any) -> Tensor:
+        """`target.set_(other)` makes the target another view of the other's elements."""
+        if not isinstance(target, LazyTensor) or len(given) != 1 or not isinstance(given[0], Tensor):
+            raise Unsupported("it gives a tensor other memory, in a way that is not known")
+        other = self._tape.lazy(given[0])
+        with torch._C._DisableTorchDispatch():
+            op(target, other)
+        target.cell = other.cell
+        return target
 
     def _opaque(
         self, op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], reason: str | None
