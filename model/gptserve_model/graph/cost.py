@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gptserve_model.graph.graph import Graph, ancestors
-from gptserve_model.graph.operations import Positions, Tokens, matrices_of, reads_other_tokens
+from gptserve_model.graph.operations import matrices_of, varies_by_itself
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ def token_cost(graph: Graph) -> TokenCost:
     layers = head = 0
     for index in ancestors(graph.nodes, [graph.logits]):
         node = graph.nodes[index]
-        is_source = isinstance(node, Tokens | Positions) or reads_other_tokens(node)
-        if not is_source and varying.isdisjoint(node.inputs):
+        if not varies_by_itself(node) and varying.isdisjoint(node.inputs):
             continue
         varying.add(index)
         if matrices := matrices_of(node):

@@ -312,3 +312,8 @@ def matrices_of(node: Node) -> tuple[View, ...]:
 
 def reads_other_tokens(node: Node) -> bool:
     return isinstance(node, Attention) or (isinstance(node, Select) and any(span.lag for span in node.spans))
+
+
+def varies_by_itself(node: Node) -> bool:
+    """Whether its value can differ from token to token even if those of its inputs do not."""
+    return isinstance(node, Tokens | Positions | Rotary) or reads_other_tokens(node)

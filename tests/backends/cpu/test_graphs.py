@@ -12,6 +12,7 @@ from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.weights import Converted
 from tests.support.graphs import SEEDS, random_model, random_tokens
 from tests.support.running import GREEDY, all_logits, open_runner
+from tests.support.tangles import tangled_model
 
 DTYPES = {"float32": 2e-5, "bfloat16": 0.03, "int8": 0.05}  # These bound the relative error of the logits.
 
@@ -83,3 +84,18 @@ def test_a_models_own_weights_are_freed_without_the_garbage_collector(dtype):
             assert all(array() is None for array in watched)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.slow)], ids=str
+)
+def test_any_wiring_gives_the_interpreters_logits(seeds):
+    for seed in seeds:
+        model = tangled_model(seed)
+        tokens = random_tokens(model, min(70, model.graph.context)).tolist()
+        with open_runner(model, threads=1, max_batch=2) as runner:
+            logits = all_logits(runner, tokens, chunk=7)
+        exact = Interpreter(
+            model.graph, Converted(model.weights, torch.float64), torch.tensor(tokens)
+        ).logits()
+        assert np.abs(logits - exact.numpy()).max() < 1e-3 * (1 + exact.abs().max().item()), seed

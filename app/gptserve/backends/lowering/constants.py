@@ -8,15 +8,7 @@ from gptserve.backends.lowering.rewriting import builder_for, rewrite
 from gptserve.backends.lowering.tensors import TensorStore
 from gptserve_model.graph.graph import Graph
 from gptserve_model.graph.interpreter import Interpreter
-from gptserve_model.graph.operations import (
-    Attention,
-    Constant,
-    Dropout,
-    Node,
-    Positions,
-    Tokens,
-    reads_other_tokens,
-)
+from gptserve_model.graph.operations import Attention, Constant, Dropout, Node, varies_by_itself
 from gptserve_model.weights import Converted
 
 
@@ -24,8 +16,7 @@ def fold_constants(graph: Graph, store: TensorStore) -> Graph:
     """Afterwards there is no `Scalar` and no `Dropout`, and each `Constant` is a whole float32 vector."""
     constants: set[int] = set()
     for index, node in enumerate(graph.nodes):
-        varies = isinstance(node, Tokens | Positions) or reads_other_tokens(node)
-        if not varies and constants.issuperset(node.inputs):
+        if not varies_by_itself(node) and constants.issuperset(node.inputs):
             constants.add(index)
     interpreter = Interpreter(graph, Converted(store.readers, torch.float32, "cpu"), torch.tensor([0]))
     with torch.no_grad():
