@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.interpreter import Interpreter
+from gptserve_model.importing.recording.checking.check import check
+from gptserve_model.importing.recording.record import record
 from gptserve_model.importing.recording.tracing.tracer import trace
 from tests.importing.recording.traced import traced_rightly
 from tests.support.modules import ATTENTIONS, attention, built, padding, with_random_weights
@@ -61,8 +64,40 @@ def test_padding_is_hidden_wherever_it_stands(name):
 
 
 @pytest.mark.parametrize(
+    ("kind", "tolerance"),
+    [
+        (padding.FiniteMask, 1e-4),
+        (padding.HugeAddedMask, 1e-4),
+        (padding.TwoMasks, 1e-4),
+        (padding.InfiniteMask, 1e-4),
+        (padding.AddedMask, 5e-3),  # Beside 10,000, float32 keeps three decimals of a score.
+    ],
+)
+def test_a_hand_written_mask_for_padding_gives_what_generation_gets(kind, tolerance):
+    torch.manual_seed(0)
+    lm = with_random_weights(kind())
+    recording = record(lm)
+    ids = torch.arange(10, 22).repeat(2, 1)
+    ids[0, :4] = ids[1, 1::2] = padding.PADDING
+    actual = Interpreter(recording.graph, recording.weights, ids).logits()
+    expected = torch.stack([lm.logits(ids[:, : last + 1])[:, -1] for last in range(ids.shape[1])], 1)
+    answered = ~expected.isnan()
+    assert answered[:, 4:].all() and actual.isfinite().all()
+    torch.testing.assert_close(actual[answered], expected[answered], rtol=0, atol=tolerance)
+
+
+def test_a_wrong_answer_for_leading_padding_fails_the_check():
+    torch.manual_seed(0)
+    averaging, zeroing = with_random_weights(padding.FiniteMask()), with_random_weights(padding.KeptKeys())
+    zeroing.module.load_state_dict(averaging.module.state_dict())
+    zeroing.module.attend = partial(F.scaled_dot_product_attention, scale=1.0)
+    with pytest.raises(RecordingError, match="from position 0 of"):
+        check(averaging, *trace(zeroing))
+
+
+@pytest.mark.parametrize(
     ("kind", "reason"),
-    [(padding.FiniteMask, "attends to later ones"), (padding.KeptQueries, "not a softmax with")],
+    [(padding.FiniteMaskInAWindow, "whole window is padding"), (padding.KeptQueries, "not a softmax with")],
 )
 def test_a_mask_from_the_ids_that_does_more_than_hide_keys_is_refused(kind, reason):
     with pytest.raises(RecordingError, match=reason):

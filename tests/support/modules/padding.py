@@ -53,3 +53,36 @@ class FiniteMask(KeptKeys):
 
     def attend(self, q, k, v, seen):
         return torch.where(seen, q @ k.mT, -1e9).softmax(-1) @ v
+
+
+class AddedMask(KeptKeys):
+    """A mask that is added leaves the scores of hidden keys apart, unless it is huge."""
+
+    penalty = -1e4
+
+    def attend(self, q, k, v, seen):
+        return (q @ k.mT + ~seen * self.penalty).softmax(-1) @ v
+
+
+class HugeAddedMask(AddedMask):
+    penalty = -1e9
+
+
+class InfiniteMask(KeptKeys):
+    """Leading padding gives NaN."""
+
+    def attend(self, q, k, v, seen):
+        return (q @ k.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+
+
+class TwoMasks(KeptKeys):
+    """Later tokens are hidden for good, and padding only by a finite mask."""
+
+    def attend(self, q, k, v, seen):
+        later = torch.ones(seen.shape[-2:], dtype=torch.bool).triu(1)
+        return (q @ k.mT).masked_fill(~seen, -1e9).masked_fill(later, -torch.inf).softmax(-1) @ v
+
+
+class FiniteMaskInAWindow(FiniteMask):
+    def seen(self, kept):
+        return super().seen(kept) & (distances(kept[..., None]) < 5)

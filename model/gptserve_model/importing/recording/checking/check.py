@@ -1,6 +1,7 @@
 """Decides whether a graph's log-probabilities are its module's, to within float32's rounding."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -109,9 +110,22 @@ class _Comparison:
             self._graph, self._weights, tokens, rankings=run.rankings, module_shape=tokens.shape
         )
         errors = _differences(interpreter.logits_at(chunks), [logits[:, chunk] for chunk in chunks])
+        for row, length in enumerate(_leading_padding(tokens, run.compared_ids)):
+            if length and logits[row, 0].isnan().all():
+                # A mask of -inf leaves the module with no answer to compare for a text that begins so.
+                errors[row, logits[row].isnan().all(-1).cpu()] = 0
+            elif length and errors[row, :length].max() > self._tolerance.worst:
+                with suppress(Exception):  # If the module takes no text this short, the difference stands.
+                    errors[row, :length] = self._errors_by_prefix(tokens[row : row + 1, :length])
         del logits
         self._judge(interpreter, errors)
         return None
+
+    def _errors_by_prefix(self, padding: Tensor) -> Tensor:
+        """A finite mask lets leading padding see later tokens. In generation there are none yet."""
+        prefixes = [padding[:, : last + 1] for last in range(padding.shape[1])]
+        theirs = torch.cat([ObservedRun(self._lm, prefix).logits()[:, -1:] for prefix in prefixes], 1)
+        return _differences([FollowingInterpreter(self._graph, self._weights, padding).logits()], [theirs])[0]
 
     def _judge(self, interpreter: FollowingInterpreter, errors: Tensor) -> None:
         """Measuring the rounding is slow, so it is done only when, and only as far as, it could matter."""
@@ -134,6 +148,12 @@ class _Comparison:
     def _chunks(self, tokens: Tensor) -> list[slice]:
         step = max(1, LOGITS_AT_ONCE // (len(tokens) * self._graph.vocab_size))
         return [slice(start, start + step) for start in range(0, tokens.shape[1], step)]
+
+
+def _leading_padding(tokens: Tensor, compared_ids: set[int]) -> list[int]:
+    """How many tokens at the start of each row are ones that the module looks out for."""
+    special = torch.isin(tokens, torch.tensor(list(compared_ids), dtype=tokens.dtype, device=tokens.device))
+    return special.cumprod(1).sum(1).tolist()
 
 
 def _differences(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> Tensor:

@@ -86,6 +86,7 @@ class Samples:
         long = self._random(rows, self._longest)
         # One token in 16 is special, and one in 16 repeats the one before it.
         kinds = torch.randint(16, long.shape, generator=self._generator)
+        kinds[:, 0] = 2  # Some modules have no answer for a text that begins with padding.
         long = torch.where(kinds == 0, ids[long % len(ids)], long)
         return [*samples, torch.where(kinds == 1, long.roll(1, -1), long)]
 

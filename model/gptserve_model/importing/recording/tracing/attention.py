@@ -13,7 +13,7 @@ from gptserve_model.importing.recording.tracing.evaluation import evaluate
 from gptserve_model.importing.recording.tracing.key_sets import Memory, with_memory, without_hidden_keys
 from gptserve_model.importing.recording.tracing.reader import Reader
 from gptserve_model.importing.recording.tracing.rows import NO_TOKEN, Grid, Layout, Rows
-from gptserve_model.importing.recording.tracing.scores import AttentionWeights, Pattern, describe
+from gptserve_model.importing.recording.tracing.scores import AttentionWeights, Hiding, Pattern, describe
 from gptserve_model.importing.recording.tracing.tensors import Tensors
 from gptserve_model.importing.recording.tracing.values import Indices, Source, Unsupported, Value
 
@@ -114,18 +114,19 @@ class Attentions:
             distance_bias=None if bias is None else self._tensors.computed("table", bias, bool(learned)),
             sinks=None if pattern.sinks is None else self._sinks(pattern.sinks, learned),
         )
-        if weights.flags is not None:
-            node = without_hidden_keys(self._builder, node, self._hidden(weights.flags, pattern))
+        if weights.flags and pattern.hiding:
+            hidden = self._hidden(weights.flags, pattern.hiding)
+            node = without_hidden_keys(self._builder, node, hidden, pattern.hiding)
         if memory is None:
             return self._builder.add(node)
         return with_memory(self._builder, self._tensors, node, memory, pattern.memory_bias, bool(learned))
 
-    def _hidden(self, flags: Source, pattern: Pattern) -> int:
+    def _hidden(self, flags: Source, hiding: Hiding) -> int:
         """A node that is 1 for the tokens that no query sees."""
         everyone = np.arange(flags.size)
         features = self._reader.features(Value.whole(flags), Grid(everyone, everyone, np.zeros(1, np.int64)))
         flag = self._builder.select(features)
-        return flag if pattern.hiding_flag else self._builder.apply("equal", flag, self._builder.scalar(0))
+        return flag if hiding.flag else self._builder.apply("equal", flag, self._builder.scalar(0))
 
     def _sinks(self, sinks: Tensor, learned: list[Source]) -> View:
         """The author's own parameter, if one holds these numbers."""

@@ -13,6 +13,7 @@ from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.operations import Attention, Constant, Linear, Reduce
 from gptserve_model.importing.recording.tracing.evaluation import locate, sample
 from gptserve_model.importing.recording.tracing.formulas import Term, exp, log, where
+from gptserve_model.importing.recording.tracing.scores import Hiding
 from gptserve_model.importing.recording.tracing.tensors import Tensors
 from gptserve_model.importing.recording.tracing.values import Indices, Unsupported, Value
 
@@ -45,11 +46,14 @@ class Memory:
         return cls(tensors[0], tensors[1], learned)
 
 
-def without_hidden_keys(builder: GraphBuilder, node: Attention, hidden: int) -> Attention:
-    """Their values are zeroed too, so that a token which sees no key at all gets zeros."""
-    flag = Term(builder, hidden)
-    values = where(flag, 0, Term(builder, node.inputs[2])).node
-    node = replace(node, inputs=(*node.inputs[:2], values))
+def without_hidden_keys(builder: GraphBuilder, node: Attention, hidden: int, hiding: Hiding) -> Attention:
+    """Their scores are lowered. Their values or keys are zeroed too, for a query that has no other key."""
+    flag, (queries, keys, values) = Term(builder, hidden), node.inputs
+    if hiding.blind_query_sees == "nothing":
+        values = where(flag, 0, Term(builder, values)).node
+    elif hiding.blind_query_sees == "all alike":
+        keys = where(flag, 0, Term(builder, keys)).node
+    node = replace(node, inputs=(queries, keys, values))
     return _adding_to_scores(builder, node, builder.scalar(1 / node.scale), (flag * HIDDEN_SCORE).node)
 
 

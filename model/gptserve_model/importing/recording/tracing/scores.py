@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -38,6 +39,15 @@ Products = Callable[[Indices], Tensor]
 
 
 @dataclass(frozen=True)
+class Hiding:
+    """A mask that is made from the tokens, such as one for padding."""
+
+    flag: bool  # No query sees a token whose flag is this.
+    # A query in leading padding has only hidden keys. If the mask is finite, it then attends to those.
+    blind_query_sees: Literal["nothing", "all alike", "all by their scores"]
+
+
+@dataclass(frozen=True)
 class Pattern:
     """What an attention does to its products. The tensors have a row or an entry for each head."""
 
@@ -47,7 +57,7 @@ class Pattern:
     distance_bias: Tensor | None
     sinks: Tensor | None
     memory_bias: Tensor  # It has a column for each key that is no token's, and usually there is none.
-    hiding_flag: bool | None  # No query sees a token whose flag is this.
+    hiding: Hiding | None
 
 
 class AttentionWeights:
@@ -165,8 +175,8 @@ def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices, me
     """`rows[head, token]` is where that query's weight for the first token is, and `product_rows` where its
     product is. `memory` says how far from there the keys are that are no token's."""
     context = rows.shape[1]
-    hiding_flag = None if weights.flags is None else _hiding_flag(weights, rows)
-    weights = weights.assuming(torch.full((context,), not hiding_flag))
+    hiding = None if weights.flags is None else _hiding(weights, rows)
+    weights = weights.assuming(torch.full((context,), not (hiding and hiding.flag)))
     scales, soft_cap = _scales_and_cap(weights, rows[:, 0])
     own = weights.scores(rows + np.arange(context), _all(0))
     # The distance d is read from token d to the first, where a bias by key position has the least rounding.
@@ -184,29 +194,32 @@ def describe(weights: AttentionWeights, rows: Indices, product_rows: Indices, me
     if len(memory):
         memory_bias = (weights.scores(rows[:, :1] + memory, _all(0)) - own[:, :1]).clamp(min=2 * HIDDEN)
     pattern = Pattern(
-        scales, soft_cap, window if window < context else None, distance_bias, sinks, memory_bias, hiding_flag
+        scales, soft_cap, window if window < context else None, distance_bias, sinks, memory_bias, hiding
     )
     _compare(weights, rows, product_rows, memory, pattern, torch.zeros(context, dtype=torch.bool))
-    if hiding_flag is not None:
+    if hiding:
+        if hiding.blind_query_sees != "nothing" and pattern.window:
+            raise Unsupported("a token whose whole window is padding attends to tokens outside it")
         hidden = torch.from_numpy(np.random.default_rng(0).random(context) < 0.3)
         hidden[0], hidden[1] = False, True
-        _compare(weights.assuming(hidden == hiding_flag), rows, product_rows, memory, pattern, hidden)
+        _compare(weights.assuming(hidden == hiding.flag), rows, product_rows, memory, pattern, hidden)
     return pattern
 
 
-def _hiding_flag(weights: AttentionWeights, rows: Indices) -> bool:
-    """The flag under which the first token gives no weight to any. Other masks have no graph."""
+def _hiding(weights: AttentionWeights, rows: Indices) -> Hiding:
+    """The flag that hides a token, and what the first token does when it has that flag and so sees no key."""
     context = rows.shape[1]
     for flag in (True, False):
-        first = weights.assuming(torch.full((context,), flag)).at(rows[:, :1] + np.arange(context), _all(0))
-        first = first.nan_to_num()  # torch's own attention gives zeros if every key is hidden.
-        if bool((first[:, 1:] != 0).any()):
-            raise Unsupported(
-                "its mask depends on the tokens, and a first token that it hides, such as padding, "
-                "attends to later ones"
-            )
-        if not bool(first.any()):
-            return flag
+        only_the_first = weights.assuming((torch.arange(context) == 0) == flag)
+        if bool(only_the_first.at(rows[:, 1], _all(0)).nan_to_num(1).any()):
+            continue
+        blind = weights.assuming(torch.full((context,), flag))
+        # torch's own attention gives zeros where a plain softmax gives NaN.
+        if not bool(blind.at(rows[:, 0], _all(0)).nan_to_num().any()):
+            return Hiding(flag, "nothing")
+        # In float32, a mask such as -1e9 swallows a score that it is added to.
+        low, high = (blind.scores(rows[:, 0], _all(product)).float() for product in (0, 8))
+        return Hiding(flag, "all alike" if torch.equal(low, high) else "all by their scores")
     raise Unsupported("its mask depends on the tokens, and does more than hide some of them")
 
 
