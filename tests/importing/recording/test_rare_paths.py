@@ -2,6 +2,7 @@
 
 import linecache
 import logging
+import math
 import re
 
 import pytest
@@ -74,11 +75,13 @@ def at_the_first_special(m, ids, x):
         (lambda m, ids, x: x + 1 if ((ids[:, 1:] == 8) & (ids[:, :-1] == 9)).any() else x, "== 9"),
         (lambda m, ids, x: x + 1 if (ids == RARE).sum().item() > 10 else x, "sum()"),
         (lambda m, ids, x: x.clamp(-50, 50) if -x.min().item() > 50 else x, "min()"),
+        (lambda m, ids, x: x / 2 if math.sqrt(x.square().max().item()) > 50 else x, "sqrt"),
+        (lambda m, ids, x: x / 2 if float(x.min().item()) < -50 else x, "float"),
         (doubling_rows, "*= 2"),
         (nested, "ids - 1"),
         (at_the_first_special, "any()"),
     ],
-    ids=["list", "array", "item", "table", "pair", "count", "activation", "rows", "nested", "no such row"],
+    ids=range(12),
 )
 def test_a_branch_that_no_sample_takes_is_refused_at_its_line(quirk, code):
     with pytest.raises(RecordingError, match="what the model does next depends on") as caught:
@@ -101,6 +104,7 @@ def guarded(m, ids, x):
         raise IndexError("an id is too large")
     if m.is_special[ids].any():
         m.specials_seen = m.is_special[ids].sum().item()
+    m.perplexity = math.exp(x.mean().item())
     return mixture(m, x)
 
 

@@ -6,9 +6,11 @@ pass is run again. It must then make the same calls, as it does after a warning,
 """
 
 import dis
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,13 +19,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gptserve_model.errors import RecordingError
 from gptserve_model.importing.recording.tracing import primitives
-from gptserve_model.importing.recording.tracing.evaluation import can_be_made_up, evaluate
+from gptserve_model.importing.recording.tracing.evaluation import NOT_COMPUTABLE, can_be_made_up, evaluate
 from gptserve_model.importing.recording.tracing.tape import Tape
 from gptserve_model.importing.recording.tracing.values import Site, Source, Value, is_authors, reachable
 from gptserve_model.language_module import LanguageModule
 
 DEPENDS_ON_IDS = "what the model does next depends on which tokens it is given"
 MAX_RETRIES = 64  # Each is a forward pass on the tape. An assertion takes one, and a count three.
+# These lie on both sides of any threshold on an activation. The last one puts things back as they were.
+STAND_INS = (-1e30, 0.0, 1e30, math.nan)
 
 Answers = dict[Site, int]  # At each of these sites, Python gets the other answer with this index.
 
@@ -70,6 +74,7 @@ def check_branches(tape: QuestionedTape, logits: Value, forward: Callable[[], Va
     """Equal calls are one source, so a pass that computes the same gives the very same `logits`."""
     pending = deque(_further_answers(tape, {}, set()))
     known = set(tape.questions)
+    _check_stand_ins(tape, logits, forward)
     for retries in range(MAX_RETRIES + 1):
         _refuse_lists_of_ids(tape)
         if not pending:
@@ -81,6 +86,21 @@ def check_branches(tape: QuestionedTape, logits: Value, forward: Callable[[], Va
         pending += _further_answers(tape, answers, known)
 
 
+def _check_stand_ins(tape: QuestionedTape, logits: Value, forward: Callable[[], Value]) -> None:
+    """`float` and `math` make a plain NaN of an unknown number, and every test of that is false."""
+    by_site: dict[Site, list[Source]] = {}
+    for source in tape.sources:
+        if source.listed_at is not None and not source.computable:
+            by_site.setdefault(source.listed_at, []).append(source)
+    for (site, sources), number in product(by_site.items(), STAND_INS):
+        for source in sources:
+            source.stand_in = number
+        with tape.answering({}):
+            # A perplexity that is only logged may overflow, and a root may be of a negative number.
+            if not _same_or_rejected(logits, forward, ArithmeticError, ValueError):
+                raise site.refusal(NOT_COMPUTABLE)
+
+
 def _further_answers(tape: QuestionedTape, given: Answers, known: set[Site]) -> Iterator[Answers]:
     """One more answer changed, for each question that is reached only through the answers given."""
     for site, count in tape.questions.items():
@@ -88,13 +108,13 @@ def _further_answers(tape: QuestionedTape, given: Answers, known: set[Site]) -> 
             yield from (given | {site: index} for index in range(count))
 
 
-def _same_or_rejected(logits: Value, forward: Callable[[], Value]) -> bool:
+def _same_or_rejected(logits: Value, forward: Callable[[], Value], *harmless: type[Exception]) -> bool:
     try:
         return forward() == logits
     except RecordingError:
         return False
     except Exception as error:
-        return _is_deliberate(error)
+        return isinstance(error, harmless) or _is_deliberate(error)
 
 
 def _is_deliberate(error: Exception) -> bool:

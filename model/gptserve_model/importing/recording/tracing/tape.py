@@ -86,8 +86,11 @@ class LazyTensor(Tensor):
                 raise site.refusal(reason) from None
 
     def item(self) -> Any:
-        known = self.cell.source.computable or not self.is_floating_point()
-        return super().item() if known else UnknownNumber("nan")
+        source = self.cell.source
+        if source.computable or not self.is_floating_point():
+            return super().item()
+        source.listed_at = Site.here("item")
+        return UnknownNumber(source.stand_in)
 
     def tolist(self) -> Any:
         with _disable_current_modes():

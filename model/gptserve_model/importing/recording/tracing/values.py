@@ -71,7 +71,8 @@ class Source:
     computable: bool = True  # It can be evaluated without running any layer of the model.
     tensor: Tensor | None = None  # These are its elements, if they are at hand.
     name: str | None = None  # This is what the author calls it, if it is a parameter or a buffer.
-    listed_at: Site | None = None  # Python took its elements here, as a list or an array.
+    listed_at: Site | None = None  # Python took its elements here, as numbers of its own.
+    stand_in: float = math.nan  # Python gets this for an element that cannot be computed.
 
     @property
     def size(self) -> int:
