@@ -15,6 +15,7 @@ import torch
 
 import gptserve
 from gptserve_model.errors import GptserveError
+from gptserve_model.formats.checkpoint import read_safetensors
 from tests.importing.modules import classes
 from tests.importing.modules.classes import CHARACTERS, CONTEXT, built, greedy
 from tests.support.running import wait_until
@@ -46,6 +47,27 @@ def test_a_loaded_module_answers_as_it_did_when_it_was_loaded(kind, asked, backe
         answer = model.generate("abc", **GREEDY)
         assert (model.backend, answer.model) == (backend, kind.__name__)
     assert answer.text == "".join(CHARACTERS[id_] for id_ in greedy(built(kind), [0, 1, 2], 9))
+
+
+@pytest.mark.parametrize(
+    ("convert", "saved", "served"),
+    [
+        (lambda module: module.bfloat16(), {torch.bfloat16}, "bfloat16"),
+        (lambda module: module.half(), {torch.float16}, "float32"),
+        (lambda module: next(module.children()).bfloat16(), {torch.bfloat16, torch.float32}, "float32"),
+    ],
+    ids=["bfloat16", "float16", "mixed"],
+)
+def test_a_module_keeps_its_precision(convert, saved, served, tmp_path):
+    module, path = built(classes.Tiny), tmp_path / "mine.safetensors"
+    convert(module)
+    gptserve.save(module, path, context=CONTEXT)
+    weights = read_safetensors(path)[0]
+    assert {weights[name].dtype for name, _ in module.named_parameters()} == saved
+    assert all(torch.equal(weights[name], parameter) for name, parameter in module.named_parameters())
+    with gptserve.serve(module, **QUICK | {"backend": "auto", "device": "cpu"}) as server:
+        assert httpx.get(f"{server.url}/health", trust_env=False).json()["dtype"] == served
+        assert post(server).status_code == 200
 
 
 def test_a_transformers_model_brings_its_context_and_its_eos():

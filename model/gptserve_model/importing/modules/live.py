@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from gptserve_model.importing.modules.adopting import language_module
@@ -38,7 +39,22 @@ class LiveModule:
             return model
         # A trace leaves tensors with no elements wherever forward keeps its state, so it gets a copy.
         recorded = model_of(name, Copier(share=True).copy(lm), model.tokenizer, model.defaults)
-        return replace(model, reason=recorded.reason) if isinstance(recorded, ModuleModel) else recorded
+        if isinstance(recorded, ModuleModel):
+            return replace(model, reason=recorded.reason)
+        return _in_precision_of(self.module, recorded)
+
+
+def _in_precision_of(module: nn.Module, model: Model) -> Model:
+    """The recorder works in float32. A 16-bit module's weights go back, unless that would round them."""
+    weights = dict(model.weights)
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    if not dtypes & {torch.bfloat16, torch.float16}:
+        return model
+    dtype = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
+    for name, tensor in weights.items():
+        if model.graph.tensors[name].trainable and torch.equal(narrow := tensor.to(dtype), tensor):
+            weights[name] = narrow
+    return replace(model, weights=weights)
 
 
 def is_module(value: object) -> bool:
