@@ -97,7 +97,7 @@ def test_a_wrong_answer_for_leading_padding_fails_the_check():
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [(padding.FiniteMaskInAWindow, "whole window is padding"), (padding.KeptQueries, "not a softmax with")],
+    [(padding.FiniteMaskInAWindow, "whole window is padding"), (padding.KeptQueries, "more than hide")],
 )
 def test_a_mask_from_the_ids_that_does_more_than_hide_keys_is_refused(kind, reason):
     with pytest.raises(RecordingError, match=reason):

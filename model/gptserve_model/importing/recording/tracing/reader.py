@@ -18,7 +18,7 @@ from gptserve_model.importing.recording.tracing.values import Indices, Source, U
 MOST_PROBES = 8  # This many columns, each from a different node or lag, are followed for every row.
 MOST_RANGES = 8  # A few first tokens may be special, as before a convolution fills. More is a recurrence.
 MOST_KINDS = 64  # No published router has more slots.
-LATER_TOKEN = "a token's result would depend on a later token, so the model is not causal"
+LATER_TOKEN = "this step is not causal: it computes a token's result from a later token"
 
 
 class Reader:
