@@ -13,7 +13,9 @@ from torch.nn import functional as F
 from gptserve_model.errors import RecordingError
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import ExpertLinear
+from gptserve_model.importing.recording.checking.check import check
 from gptserve_model.importing.recording.record import record
+from gptserve_model.importing.recording.tracing.tracer import trace
 from gptserve_model.language_module import LanguageModule
 from tests.importing.recording.blocks import nodes
 
@@ -122,17 +124,32 @@ def test_assertions_counters_and_routing_by_a_hash_are_recorded(quirk):
     assert_right(module, recorded(module), torch.tensor([[RARE, 5, RARE, 4998, 0]]))
 
 
-def test_the_numbers_of_many_experts_do_not_crowd_out_a_special_id():
+@pytest.mark.parametrize(
+    "also",
+    [lambda m, ids, weights: ~m.is_special[ids], lambda m, ids, weights: weights > 1e-3],
+    ids=["id", "weight"],
+)
+def test_a_rare_condition_inside_an_experts_mask_is_refused(also):
     def skipping(m, ids, x):
-        weights, chosen = m.router(x).softmax(-1).max(-1)
+        weights, chosen = (each[..., 0] for each in m.router(x).softmax(-1).topk(1))
         result = torch.zeros_like(x)
         for number, expert in enumerate(m.experts):
-            mine = (chosen == number) & (ids != RARE)
+            mine = (chosen == number) & also(m, ids, weights)
             result[mine] += expert(x[mine]) * weights[mine, None]
         return result
 
-    with pytest.raises(RecordingError, match="differs from the module"):
-        recorded(Quirky(skipping, experts=16), 32)
+    with pytest.raises(RecordingError, match="depends on which tokens"):
+        recorded(Quirky(skipping))
+
+
+@pytest.mark.parametrize("is_rare", [lambda m, ids: ids == RARE, lambda m, ids: m.is_special[ids]])
+def test_an_id_that_the_module_singles_out_is_compared_however_many_experts_it_has(is_rare):
+    module = Quirky(lambda m, ids, x: mixture(m, x * is_rare(m, ids)[..., None]), experts=16)
+    lm, compared = LanguageModule(module.eval(), module, VOCABULARY, 32), []
+    graph, weights = trace(lm)
+    module.register_forward_pre_hook(lambda _, inputs: compared.append(inputs[0].unique().tolist()))
+    check(lm, graph, weights)
+    assert [RARE] in compared
 
 
 def test_a_capacity_that_random_tokens_never_reach_is_refused():
@@ -183,11 +200,12 @@ def squeezed_after(start):
     [
         (windowed(lambda length: 140 if length > 256 else length), 512),
         (windowed(lambda length: max(140, length // 2)), 512),
+        (lambda m, ids, x: x * 2 if 256 < x.shape[1] <= 512 else x, 1024),
         (squeezed_after(300), 512),
         (squeezed_after(2500), 4096),
     ],
-    ids=["window if long", "half as a window", "late positions", "very late positions"],
+    ids=["window if long", "half as a window", "middle", "late positions", "very late positions"],
 )
-def test_what_follows_the_length_only_at_late_positions_is_refused(quirk, context):
+def test_what_follows_the_length_only_in_some_range_is_refused(quirk, context):
     with pytest.raises(RecordingError, match=r"differs from the module|depends on the total length"):
         recorded(Quirky(quirk, vocabulary=50), context)

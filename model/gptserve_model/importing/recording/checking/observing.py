@@ -16,6 +16,8 @@ from gptserve_model.language_module import LanguageModule
 
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isin"}
 RANKINGS = {"topk", "sort", "max", "min", "argmax", "argmin"}
+LOOKUPS = {"index", "index_select", "embedding", "gather", "take"}
+RARE_VALUES = 3
 MAX_COMPARED_IDS = 16  # A larger tensor is a table, and not a list of special tokens.
 
 
@@ -33,7 +35,7 @@ class ObservedRun(TorchDispatchMode):
         self._from_parameters = WeakSet(parameter.untyped_storage() for parameter in lm.module.parameters())
         self._from_activations: WeakSet[UntypedStorage] = WeakSet()  # The choices of experts are among these.
         self.widening = Widening()
-        self.compared_ids: set[int] = set()  # The module compared its tokens with these.
+        self.compared_ids: set[int] = set()  # The module singled these out among its tokens.
         self.rankings: list[Tensor] = []  # These are the indices that each top-k gave.
 
     @classmethod
@@ -70,12 +72,20 @@ class ObservedRun(TorchDispatchMode):
     def _note(self, name: str, args: Sequence[Any], result: Any) -> None:
         if name in RANKINGS:
             self.rankings += [x for x in tensors_in(result) if x.dtype == torch.int64]
+        if name in LOOKUPS and args[0].numel() == self._lm.vocab_size and not self.depends_on_tokens(args[0]):
+            self.compared_ids.update(_rarest_ids(args[0]))
         if name in COMPARISONS and not any(
             storage in self._from_activations for storage in _storages(result)
         ):
             for other in map(torch.as_tensor, args[:2]):
                 if other.numel() <= MAX_COMPARED_IDS and not self.depends_on_tokens(other):
                     self.compared_ids.update(other.long().flatten().tolist())
+
+
+def _rarest_ids(table: Tensor) -> list[int]:
+    """An id for each of the least common values in a table that has one for each id, such as a flag."""
+    _, kinds, counts = table.flatten().unique(return_inverse=True, return_counts=True)
+    return [int((kinds == kind).nonzero()[0]) for kind in counts.argsort()[:RARE_VALUES]]
 
 
 def _storages(values: Any) -> list[UntypedStorage]:

@@ -29,11 +29,15 @@ def middle_lengths(graph: Graph) -> list[int]:
     """The trace is of the full context, and a window or a scale may be another for a text that is shorter.
 
     That shows only at late positions, so these rows end just past a window, or not long before the context.
+    A small model also gets a length between each two powers of two.
     """
     past, nearly_whole = _past_reaches(graph), _most_of(graph.context)
     longest = longest_length(graph)
     lengths = {length for length in past[:1] + past[-1:] if length < longest}
-    if nearly_whole < longest or _is_cheap(graph, nearly_whole):
+    if _is_cheap(graph, nearly_whole):
+        halves = (nearly_whole >> halvings | 1 for halvings in range(1, nearly_whole.bit_length()))
+        lengths |= {nearly_whole, *(length for length in halves if length > SHORT_LENGTHS[-1])}
+    elif nearly_whole < longest:
         lengths.add(nearly_whole)
     return sorted(length for length in lengths if length < graph.context)
 

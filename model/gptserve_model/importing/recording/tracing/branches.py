@@ -28,6 +28,7 @@ DEPENDS_ON_IDS = "what the model does next depends on which tokens it is given"
 MAX_RETRIES = 64  # Each is a forward pass on the tape. An assertion takes one, and a count three.
 # These lie on both sides of any threshold on an activation. The last one puts things back as they were.
 STAND_INS = (-1e30, 0.0, 1e30, math.nan)
+NEGLIGIBLE_WEIGHT = 1e-7  # An expert with less weight than this changes a sum by less than its rounding.
 
 Answers = dict[Site, int]  # At each of these sites, Python gets the other answer with this index.
 
@@ -135,28 +136,33 @@ def _refuse_lists_of_ids(tape: Tape) -> None:
 
 
 def _is_untried(start: Source) -> bool:
-    """Whether a value follows from the ids in a way of which the example may show only one side.
+    """Whether a value follows from the tokens in a way of which the example may show only one side.
 
     That is not so of a mask that holds for some of its tokens, or of a hash that sends them to every expert.
     """
+    for source in reachable([start], _is_followed):
+        is_mask = source.dtype == torch.bool and source.size > 1
+        if _is_threshold(source) or (is_mask and _reaches_ids(source) and not _shows_every_class(source)):
+            return True
+    return _reaches_ids(start, lambda source: not _shows_every_class(source))
 
-    def is_followed(source: Source) -> bool:
-        return source.from_tokens and source.computable and not can_be_made_up(source)
 
-    def is_open(source: Source) -> bool:
-        return is_followed(source) and (source.dtype != torch.bool or source.size == 1)
+def _is_followed(source: Source) -> bool:
+    return source.from_tokens and source.computable and not can_be_made_up(source)
 
-    def reaches_ids(source: Source, through: Callable[[Source], bool]) -> bool:
-        return any(x.from_tokens and x.function is None for x in reachable([source], through))
 
-    if not reaches_ids(start, is_followed):
+def _reaches_ids(start: Source, through: Callable[[Source], bool] = lambda _: True) -> bool:
+    found = reachable([start], lambda source: _is_followed(source) and through(source))
+    return any(source.from_tokens and source.function is None for source in found)
+
+
+def _is_threshold(source: Source) -> bool:
+    """Whether it compares the made-up weight of an expert with anything but zero."""
+    if source.operation not in ("lt", "le", "gt", "ge") or not _is_followed(source):
         return False
-    ends = reachable([start], lambda source: is_open(source) and not _shows_every_class(source))
-    return any(
-        reaches_ids(end, is_followed) and not _shows_every_class(end)
-        for end in ends
-        if end.function is None or not is_open(end)
-    )
+    is_zero = isinstance(bound := source.args[1], int | float) and abs(bound) <= NEGLIGIBLE_WEIGHT
+    made_up = reachable([source], _is_followed)
+    return not is_zero and any(x.function is primitives.choose and x.dtype.is_floating_point for x in made_up)
 
 
 def _shows_every_class(source: Source) -> bool:
