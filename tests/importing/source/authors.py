@@ -59,10 +59,11 @@ def defined(code, name="GPT"):
 @cache
 def trained():
     """It has 8 heads, where the class's default is 4."""
-    model, ids = (
-        defined(WITH_DEFAULTS)(len(CHARS), 32, 8, 16),
-        torch.tensor([CHARS.index(char) for char in TEXT]),
-    )
+    return train(defined(WITH_DEFAULTS)(len(CHARS), 32, 8, 16))
+
+
+def train(model):
+    ids = torch.tensor([CHARS.index(char) for char in TEXT])
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for _ in range(150):
         windows = ids[torch.randint(len(ids) - 17, (16, 1)) + torch.arange(17)]

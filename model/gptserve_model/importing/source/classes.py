@@ -1,5 +1,8 @@
 """From the name of a class, or of none, to a module of that class with the checkpoint's weights in it."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 from gptserve_model.errors import ModelError
 from gptserve_model.importing.modules.blame import described
 from gptserve_model.importing.modules.calling import Caller
@@ -7,7 +10,7 @@ from gptserve_model.importing.modules.conventions import CannotCall, Found, find
 from gptserve_model.importing.modules.faults import differs
 from gptserve_model.importing.source.building import Build, Builder
 from gptserve_model.importing.source.execution import Undefined, missing_package
-from gptserve_model.importing.source.sizing import fit_sizes
+from gptserve_model.importing.source.sizing import fit_sizes, head_counts, with_heads
 from gptserve_model.importing.source.values import UNKNOWN_CONTEXT, Trial
 
 FUNCTION_ADVICE = (
@@ -64,14 +67,22 @@ def running_build(builder: Builder, build: Build, context: int | None) -> tuple[
         return _called(builder, build.trial, context)
     except CannotCall as refusal:
         failure = refusal
-    for key, setting in build.settings.items():
-        is_open = setting.origin in ("constant", "default", "guess") and setting.quantity is None
-        if is_open and type(setting.value) is int and setting.value != 1:
-            try:
-                return _called(builder, build.trial | {key: 1}, context)
-            except ModelError:
-                continue
+    for trial in _with_another_count(builder, build):
+        with suppress(ModelError):
+            return _called(builder, trial, context)
     raise failure
+
+
+def _with_another_count(builder: Builder, build: Build) -> Iterator[Trial]:
+    """Each changes one count that nothing vouches for. The loss or the user settles it afterwards."""
+    for key, setting in build.settings.items():
+        if setting.origin not in ("constant", "default", "guess") or type(setting.value) is not int:
+            continue
+        if key == "heads":
+            counts = [count for count in head_counts(builder, build) if count != setting.value]
+            yield from (with_heads(builder, build, count).trial for count in counts)
+        elif setting.quantity is None and setting.value != 1:
+            yield build.trial | {key: 1}
 
 
 def refuse_random_tensors(builder: Builder, build: Build, found: Found) -> None:

@@ -25,10 +25,17 @@ class Doubt:
     exhaustive: bool  # One of the candidates is right, so a clear winner is the answer.
     origin: str | None  # With None, the value may be used only if the loss confirms it.
     tokens: int = WINDOW_TOKENS  # An input has to be this long to show the difference.
+    shapes_attention: bool = False  # It changes what a token attends to, and nothing else.
 
     @property
     def is_vouched_for(self) -> bool:
         return self.setting.origin in ("given", "stored") and self.origin is not None
+
+    @property
+    def is_linked_to_heads(self) -> bool:
+        """Whether a wrong value can hide the head count. A wrong base or window spares the nearest tokens."""
+        is_gradual = self.setting.quantity == "rotary_base" or _is_window(self.setting)
+        return not self.is_vouched_for and (self.key == "heads" or (self.shapes_attention and not is_gradual))
 
 
 def find_doubts(builder: Builder, build: Build, context: int) -> list[Doubt]:

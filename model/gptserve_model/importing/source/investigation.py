@@ -23,7 +23,6 @@ from gptserve_model.importing.source.classes import (
 )
 from gptserve_model.importing.source.constructing import SETTINGS_PARAMETER
 from gptserve_model.importing.source.context import Context, context_of_class, context_of_module
-from gptserve_model.importing.source.doubts import find_doubts
 from gptserve_model.importing.source.functions import call_function
 from gptserve_model.importing.source.job import Job, Recipe
 from gptserve_model.importing.source.judging import Judge, Questions
@@ -116,9 +115,7 @@ class Investigation:
         subject = _subject(found.language_module(tokens))
         judge = Judge(builder, build, found, self._evidence)
         longest = min(tokens, subject.longest_input or tokens)
-        judge.settle(
-            find_doubts(builder, build, longest), self._evidence.scorer(subject), longest, self._questions
-        )
+        judge.settle(self._evidence.scorer(subject), longest, self._questions)
         self._trial = judge.trial
         module = builder.load(self._trial).module
         assert module is not None

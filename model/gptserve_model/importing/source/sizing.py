@@ -148,6 +148,8 @@ def _repairs(builder: Builder, setting: Setting) -> Iterator[Any]:
         yield from (*builder.choices(setting), None, builder.known.sizes.width, 1)
     elif type(setting.value) is int:
         yield UNKNOWN_CONTEXT if setting.quantity == "context" else 1
+    elif setting.value is None:  # A size that is optional may be required by another setting.
+        yield builder.known.sizes.width
 
 
 def _candidates(builder: Builder, build: Build, setting: Setting) -> Iterator[Any]:
