@@ -15,9 +15,9 @@ PAST_A_WINDOW_TOKENS = 32
 SHORT_LENGTHS = (1, 2, 7, 33, 131)
 MAX_SPECIAL_IDS = 12
 MAX_PAIRED_LOGITS = 2**24  # Two long rows go in one batch if their logits take no more than 64 MB.
-# A row may be longer than those above if it costs no more than they do for a model of 100M parameters, and if
-# neither its logits nor one layer's scores take more than 512 MB.
-MAX_EXTRA_MULTIPLY_ADDS, MAX_EXTRA_ELEMENTS = 2 * 10**11, 2**27
+# A model gets more lengths if the longest takes a few seconds on one core, and if neither its logits nor
+# one layer's scores take more than 512 MB.
+MAX_EXTRA_MULTIPLY_ADDS, MAX_EXTRA_ELEMENTS = 5 * 10**10, 2**27
 
 
 def longest_length(graph: Graph) -> int:
