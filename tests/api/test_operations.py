@@ -112,7 +112,7 @@ def with_own_handler(name):
     logger.propagate = False
     return logger
 
-def load_model(*_):
+def load_model(*_, **__):
     early.warning("from an early logger")
     with_own_handler("late").warning("from a late logger")
     warnings.warn("from a warning")

@@ -18,7 +18,7 @@ def test_the_shares_follow_from_the_models_size_and_no_prompt_is_a_cache_hit():
     assert [(one.answer.prompt_tokens, one.answer.length, one.answer.cached_tokens) for one in requests] == [
         (60, 128, 0)
     ] * 4
-    layers, head, kv = 2 * (4 * 64 * 64 + 2 * 64 * 96 + 2 * 64), 300 * 64, 2 * 2 * 64 * (60 + 64)
+    layers, head, kv = 2 * (4 * 64 * 64 + 2 * 64 * 96), 300 * 64, 2 * 2 * 64 * (60 + 64)
     assert row.memory_share == pytest.approx(row.tokens_per_second * 4 * ((layers + head) / 4 + kv) / 1e9)
     assert row.arithmetic_share == pytest.approx(
         row.tokens_per_second * 2 * (layers * 188 / 128 + head + kv) / 1e9

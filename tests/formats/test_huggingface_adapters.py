@@ -128,5 +128,5 @@ def test_what_an_adapter_lacks_is_not_made_up(lost, named, base, out):
 def test_without_peft_the_extra_is_named(base, monkeypatch):
     tune(base, base)
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(ModelError, match=r"gptserve\[peft\]"):
+    with pytest.raises(ModelError, match=r"pip install '\.\[peft\]"):
         load_model(base)

@@ -100,5 +100,5 @@ def test_commands_that_need_a_graph_say_so(recurrent, tmp_path):
         lambda: evaluate.run(folder, tmp_path / "text.txt"),
         lambda: importer.run.__wrapped__(folder, tmp_path / "a.safetensors", importing=ImportSettings()),
     ):
-        with pytest.raises(ModelError, match=r"can be served, but not .*modeling_rwkv\.py"):
+        with pytest.raises(ModelError, match=r"(can be served, but not|cannot save) .*modeling_rwkv\.py"):
             command()

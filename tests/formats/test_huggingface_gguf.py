@@ -35,5 +35,5 @@ def test_one_that_is_cut_short_or_lacks_its_extra_is_explained(tmp_path, monkeyp
     with pytest.raises(ModelError, match="GGUF file cannot be read"):
         load_model(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ModelError, match=r"gptserve\[gguf\]"):
+    with pytest.raises(ModelError, match=r"pip install '\.\[gguf\]"):
         load_model(path)

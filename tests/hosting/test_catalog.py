@@ -99,7 +99,7 @@ def test_no_model_answers_for_one_that_is_still_loading(tmp_path, monkeypatch):
     loading, release, load = threading.Event(), threading.Event(), startup.load_model
     with serving_folder(tmp_path) as client:
         monkeypatch.setattr(
-            startup, "load_model", lambda *a: loading.set() or (release.wait(30) and load(*a))
+            startup, "load_model", lambda *a, **k: loading.set() or (release.wait(30) and load(*a, **k))
         )
         save(tmp_path, "second", "b")
         assert loading.wait(30)
@@ -181,10 +181,10 @@ def test_a_load_that_fails_for_a_while_is_tried_again_and_logged_once(
 ):
     errors, load = [error] * 3, startup.load_model
 
-    def flaky(*arguments):
+    def flaky(*arguments, **options):
         if errors:
             raise errors.pop()
-        return load(*arguments)
+        return load(*arguments, **options)
 
     monkeypatch.setattr(startup, "load_model", flaky)
     save(tmp_path, "first", "z")
