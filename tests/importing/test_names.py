@@ -39,7 +39,7 @@ def test_indices_counters_and_constants_are_skipped(tmp_path, said):
 def test_a_learned_scalar_is_skipped_only_if_logits_show_that_it_is_idle(tmp_path):
     theirs = Homemade(qkv="split")
     state = theirs.state | {"temperature": torch.tensor(0.8371)}
-    with pytest.raises(ModelError, match=r"no place .* temperature"):
+    with pytest.raises(ModelError, match=r"no place .* temperature.* give --source"):
         imported(tmp_path, state, **FLAGS)
     assert_same_model(imported(tmp_path, state, reference=save_reference(tmp_path, theirs)), theirs)
 

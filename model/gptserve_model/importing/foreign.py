@@ -161,7 +161,7 @@ class _Import:
             try:
                 candidates = find()
             except ModelError as error:
-                failures.append(error)
+                failures.append(ModelError(f"{error}. For any other model, give --source with its code"))
                 continue
             for roles in candidates:
                 try:

@@ -1,6 +1,7 @@
 """`--source` with a class: finding its settings, in files as people leave them."""
 
 import json
+import textwrap
 
 import pytest
 import torch
@@ -83,6 +84,28 @@ def test_a_notebook_with_an_earlier_draft_and_last_position_logits(trained, tmp_
     ]
     notebook = {"cells": [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]}
     assert_same_model(through_source(tmp_path, trained, json.dumps(notebook), "train.ipynb"), trained)
+
+
+def notebook_with_a_draft(last_cell):
+    cells = [WITH_DEFAULTS.replace("nn.ReLU()", "nn.GELU()"), last_cell]
+    return json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]})
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["files = !ls" + WITH_DEFAULTS, "nn.Linear?" + WITH_DEFAULTS, textwrap.indent(WITH_DEFAULTS, "  ")],
+    ids=["captured", "help", "indented"],
+)
+def test_a_cell_that_ipython_runs_replaces_an_earlier_draft(cell, trained, tmp_path):
+    assert_same_model(
+        through_source(tmp_path, trained, notebook_with_a_draft(cell), "a.ipynb", heads=8), trained
+    )
+
+
+def test_a_broken_cell_that_holds_a_definition_is_named(trained, tmp_path, said):
+    notebook = notebook_with_a_draft(WITH_DEFAULTS.replace("import math", "import\N{NO-BREAK SPACE}math"))
+    through_source(tmp_path, trained, notebook, "a.ipynb", heads=8)
+    assert "cell 2 of a.ipynb, which defines Block, is passed over: invalid non-printable" in said.text
 
 
 DATACLASS = """

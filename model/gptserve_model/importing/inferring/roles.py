@@ -84,9 +84,7 @@ def find_roles(layers: list[list[Module]], outside: list[Module], width: int, ma
 def no_place(tensors: dict[str, Tensor]) -> str:
     names = [f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()]
     more = f", and {len(names) - 12} more" if len(names) > 12 else ""
-    return (
-        f"these tensors have no place in a transformer that gptserve can run: {', '.join(names[:12])}{more}"
-    )
+    return f"these tensors have no place in a usual GPT or Llama: {', '.join(names[:12])}{more}"
 
 
 class _Finder:

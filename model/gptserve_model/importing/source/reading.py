@@ -3,13 +3,21 @@
 import ast
 import json
 import linecache
+import logging
 import re
+import textwrap
 from importlib.util import decode_source
 from pathlib import Path
 
 from gptserve_model.errors import ModelError
 
-SHELL_OR_MAGIC = re.compile(r"^([ \t]*)(?:![a-zA-Z]|%{1,2}[a-z]\w+\b(?![ \t]*[)\],])).*", re.MULTILINE)
+log = logging.getLogger(__name__)
+SHELL_OR_MAGIC = r"(?:![a-zA-Z]|%{1,2}[a-z]\w+\b(?![ \t]*[)\],])).*"
+# IPython also takes `files = !ls` and `nn.Linear?`.
+IPYTHON_LINE = re.compile(
+    rf"^([ \t]*)(?:(?:\w+ *= *)?{SHELL_OR_MAGIC}|[\w.]+\?\??$|\?\??[\w.]+$)", re.MULTILINE
+)
+DEFINITION = re.compile(r"^\s*(?:class|def)\s+(\w+)", re.MULTILINE)
 
 
 def read_statements(path: Path) -> list[ast.stmt]:
@@ -27,10 +35,15 @@ def read_statements(path: Path) -> list[ast.stmt]:
         raise ModelError(f"{path.name} cannot be read as UTF-8 Python or as a notebook: {error}") from None
     statements: list[ast.stmt] = []
     lines: list[str] = []
-    for text in texts:
+    for number, text in enumerate(texts, 1):
         try:
-            statements += [ast.increment_lineno(statement, len(lines)) for statement in _parse(text)]
-        except SyntaxError:
+            statements += [ast.increment_lineno(s, len(lines)) for s in _parse(textwrap.dedent(text))]
+        except SyntaxError as error:
+            if definition := DEFINITION.search(text):  # An earlier draft may be used in its place.
+                log.warning(
+                    "Code cell %d of %s, which defines %s, is passed over: %s at its line %d.",
+                    number, path.name, definition[1], error.msg, error.lineno or 1,
+                )  # fmt: skip
             continue
         lines += [f"{line}\n" for line in text.split("\n")]
     # A traceback would otherwise quote the notebook's JSON in place of the line of code.
@@ -42,4 +55,4 @@ def _parse(text: str) -> list[ast.stmt]:
     try:
         return ast.parse(text).body
     except SyntaxError:
-        return ast.parse(SHELL_OR_MAGIC.sub(r"\1pass", text)).body
+        return ast.parse(IPYTHON_LINE.sub(r"\1pass", text)).body
