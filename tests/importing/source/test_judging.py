@@ -107,3 +107,12 @@ def test_a_setting_that_a_correction_switches_on_is_tested_too(read, with_text, 
     )
     assert_same_model(through_source(tmp_path, trained(), code, **with_text), trained())
     assert "Unproven: gain = 1.0 (a default)" in said.text
+
+
+def test_a_default_switch_that_loses_within_the_margin_is_asked_for(with_text, tmp_path):
+    code = BLOCK + gpt(
+        "nudge=True", len(CHARS), 32, 8, 16, "logits + self.nudge * torch.eye(logits.shape[-1])[0]"
+    )
+    code = code.replace("        self.head =", "        self.nudge = float(nudge)\n        self.head =")
+    with pytest.raises(ModelError, match=r"speaks against nudge = True[\s\S]*--set nudge=VALUE"):
+        through_source(tmp_path, trained(), code, **with_text)

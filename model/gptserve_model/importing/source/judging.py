@@ -28,6 +28,8 @@ MOST_COMBINATIONS = 128  # Set by hand: ten head counts, each with a dozen value
 LONG_PROBE_WORK = 2**31  # In parameters times tokens, this is a twentieth of a second for each candidate.
 COMPARED_LOGITS = 256
 SHORT_PROBE_TOKENS = 8
+# In a briefly trained Llama, a wrong switch for parallel residuals cost 0.06, which is within the margin.
+SUSPICIOUS_NATS = 0.02
 FIRST: Any = object()  # In a change, it stands for the value that the first build had.
 
 
@@ -208,12 +210,16 @@ class Judge:
             evidence.report(
                 logging.INFO, f"The loss on {text} shows that {name} is {value!r}{stale} ({verdict.table})."
             )
-        elif doubt.origin and written in verdict.contenders:
+        elif doubt.origin and written in verdict.contenders and not _is_suspicious(doubt, verdict):
             self._trials[doubt.key] = {}
             evidence.unproven.append(f"{name} = {written!r} ({doubt.origin})")
         else:
             questions.flags.append(_question(doubt, verdict.contenders))
-            if doubt.origin:
+            if doubt.origin and written in verdict.contenders:
+                questions.findings.append(
+                    f"the loss on {text} speaks against {name} = {written!r} ({verdict.table})"
+                )
+            elif doubt.origin:
                 questions.findings.append(
                     f"the loss on {text} rules out {name} = {written!r} ({verdict.table}), but cannot pin "
                     "down the right value; too long a context, or a mistake elsewhere in the class, can look "
@@ -270,6 +276,13 @@ class Judge:
         if self._is_in_use(change):
             self._in_use = trial, predict
         return predict
+
+
+def _is_suspicious(doubt: Doubt, verdict: Verdict) -> bool:
+    """Whether a switch or a choice loses by too much to be used, though by too little to be replaced."""
+    if not (doubt.exhaustive and doubt.setting.quantity is None and verdict.losses):
+        return False
+    return verdict.losses[doubt.candidates[0]] - min(verdict.losses.values()) > SUSPICIOUS_NATS
 
 
 def _question(doubt: Doubt, contenders: list[Any]) -> str:
