@@ -23,6 +23,14 @@ def test_random_names_layouts_and_options(seed, tmp_path):
     assert (ours.architecture.context, ours.architecture.tied) == (CONTEXT, theirs.options["tied"])
 
 
+def test_the_references_length_outranks_a_long_table_of_sinusoids(tmp_path, said):
+    theirs = Homemade(positions="buffer")
+    saved = {name: t for name, t in theirs.state.items() if t.shape[-2:] != (CONTEXT, CONTEXT)}  # No masks.
+    saved["encoding.pe"] = saved["encoding.pe"].repeat(100, 1, 1)
+    assert imported(tmp_path, saved, reference=save_reference(tmp_path, theirs)).graph.context == CONTEXT
+    assert "the reference's length" in said.text
+
+
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_safetensors_which_keeps_no_order(seed, tmp_path):
     theirs = Homemade(**random_options(seed))

@@ -28,6 +28,7 @@ from gptserve_model.importing.inferring.stored import NANOGPT_ANSWERS, is_nanogp
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.importing.verifying.comparing import Reference
 from gptserve_model.importing.verifying.evidence import Evidence, Subject
+from gptserve_model.importing.verifying.losses import LONG_WINDOW_TOKENS
 from gptserve_model.importing.verifying.matching import Placement, match
 from gptserve_model.importing.vocabularies import choose_vocabulary
 from gptserve_model.model import Model
@@ -107,6 +108,8 @@ class _Import:
 
     def _by_reference(self, path: Path) -> tuple[Answers, int, Claim]:
         reference, table = Reference.read(path, len(self._roles.embedding)), self._roles.positions
+        if table is not None and len(table) > LONG_WINDOW_TOKENS:
+            table = None  # Sinusoids are often made for 5,000 tokens, which is more than loss could rule out.
         context = self._context or (reference.length if table is None else len(table))
         self._check_length(max(context, reference.length))
         found = match(itertools.chain([(self._roles, self._questions)], self._other_placements), reference)

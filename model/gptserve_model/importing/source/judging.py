@@ -28,7 +28,7 @@ MOST_COMBINATIONS = 128  # Set by hand: ten head counts, each with a dozen value
 LONG_PROBE_WORK = 2**31  # In parameters times tokens, this is a twentieth of a second for each candidate.
 COMPARED_LOGITS = 256
 SHORT_PROBE_TOKENS = 8
-# In a briefly trained Llama, a wrong switch for parallel residuals cost 0.06, which is within the margin.
+# In a briefly trained Llama, a wrong switch for parallel residuals cost 0.03 on English, within the margin.
 SUSPICIOUS_NATS = 0.02
 FIRST: Any = object()  # In a change, it stands for the value that the first build had.
 
