@@ -1,5 +1,6 @@
 """`--source` with a class: finding its settings, in files as people leave them."""
 
+import copy
 import json
 import textwrap
 
@@ -34,6 +35,12 @@ def test_a_default_proves_nothing_so_the_text_decides_and_it_is_served(trained, 
     for _ in range(40):
         ids.append(int(trained(torch.tensor([ids[-16:]]))[0, -1].argmax()))
     assert answer["text"] == "".join(CHARS[id_] for id_ in ids[3:])
+
+
+def test_a_16_bit_checkpoint_keeps_its_precision(trained, tmp_path):
+    theirs = copy.deepcopy(trained).bfloat16()
+    ours = through_source(tmp_path, theirs, WITH_DEFAULTS, set=["n_heads=8"])
+    torch.testing.assert_close(ours.weights, dict(theirs.state_dict()), rtol=0, atol=0)
 
 
 def test_with_no_text_it_asks_for_the_head_count(trained, tmp_path):

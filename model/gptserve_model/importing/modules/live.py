@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import nn
 
 from gptserve_model.importing.modules.adopting import language_module
 from gptserve_model.importing.modules.calling import is_from_transformers
-from gptserve_model.importing.modules.models import model_of
+from gptserve_model.importing.modules.models import in_precision_of, model_of
 from gptserve_model.importing.modules.settings import ModuleSettings
 from gptserve_model.importing.modules.stand_in import Copier, unwrapped
 from gptserve_model.importing.tokenizer_objects.reading import vocabulary_of
@@ -41,20 +40,7 @@ class LiveModule:
         recorded = model_of(name, Copier(share=True).copy(lm), model.tokenizer, model.defaults)
         if isinstance(recorded, ModuleModel):
             return replace(model, reason=recorded.reason)
-        return _in_precision_of(self.module, recorded)
-
-
-def _in_precision_of(module: nn.Module, model: Model) -> Model:
-    """The recorder works in float32. A 16-bit module's weights go back, unless that would round them."""
-    weights = dict(model.weights)
-    dtypes = {parameter.dtype for parameter in module.parameters()}
-    if not dtypes & {torch.bfloat16, torch.float16}:
-        return model
-    dtype = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
-    for name, tensor in weights.items():
-        if model.graph.tensors[name].trainable and torch.equal(narrow := tensor.to(dtype), tensor):
-            weights[name] = narrow
-    return replace(model, weights=weights)
+        return in_precision_of(self.module.parameters(), recorded)
 
 
 def is_module(value: object) -> bool:

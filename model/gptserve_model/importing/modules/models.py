@@ -2,6 +2,11 @@
 
 import inspect
 import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import RecordingError
@@ -35,3 +40,16 @@ def model_of(
         name, recording.tokens_compared, recording.error,
     )  # fmt: skip
     return Model(name, recording.graph, recording.weights, tokenizer, defaults)
+
+
+def in_precision_of(originals: Iterable[Tensor], model: Model) -> Model:
+    """The recorder works in float32. Weights that came in 16 bits go back, unless that would round them."""
+    dtypes = {tensor.dtype for tensor in originals}
+    if not dtypes & {torch.bfloat16, torch.float16}:
+        return model
+    dtype = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
+    weights = dict(model.weights)
+    for name, tensor in weights.items():
+        if model.graph.tensors[name].trainable and torch.equal(narrow := tensor.to(dtype), tensor):
+            weights[name] = narrow
+    return replace(model, weights=weights)

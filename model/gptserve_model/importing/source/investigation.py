@@ -10,6 +10,7 @@ from gptserve_model.formats.checkpoint import text_metadata
 from gptserve_model.formats.torch_files import Saved, read_saved
 from gptserve_model.importing.modules.adopting import language_module
 from gptserve_model.importing.modules.conventions import CannotCall, Found
+from gptserve_model.importing.modules.models import in_precision_of
 from gptserve_model.importing.recording.record import record
 from gptserve_model.importing.settings import flag
 from gptserve_model.importing.source.building import Build, Builder
@@ -219,7 +220,8 @@ class Investigation:
             )
         how = f"over {extent}: log-probabilities differ by at most {recording.error:.1e}"
         self._evidence.conclude(job.checkpoint.name, f"matches {own} {how}", f"agrees with {built} {how}")
-        return Model(job.checkpoint.stem, recording.graph, recording.weights, tokenizer, defaults)
+        model = Model(job.checkpoint.stem, recording.graph, recording.weights, tokenizer, defaults)
+        return in_precision_of(self._saved.tensors.values(), model)
 
 
 def _subject(lm: LanguageModule) -> Subject:
