@@ -140,7 +140,8 @@ def test_a_failed_start_is_raised_in_the_caller_and_frees_the_port():
 
 
 SCRIPT = """
-import gptserve, sys
+import gptserve, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 assert "torch" not in sys.modules
 from tests.importing.modules.classes import Tiny, built
 gptserve.serve(built(Tiny), port=0, backend="module")

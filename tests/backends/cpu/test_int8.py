@@ -15,6 +15,7 @@ from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.errors import UnavailableError
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
+from gptserve_model.weights import read
 from tests.support.models import BIASES, LLAMA, random_model
 from tests.support.running import all_logits, answer, open_engine, open_runner
 
@@ -53,6 +54,17 @@ def test_an_input_with_a_large_constant_part_keeps_its_precision():
     model.weights["final_norm.bias"][:3] = 500
     with open_runner(model) as exact, open_runner(model, dtype="int8") as small:
         assert np.abs(all_logits(small, TOKENS) - all_logits(exact, TOKENS)).mean() < 0.03
+
+
+def test_the_weights_of_the_input_that_varies_most_are_exact():
+    model = random_model(**BIASES | {"tied": False})
+    model.weights["final_norm.weight"][5] = 10
+    head = model.weights["head.weight"]
+    head[:, 5] = 0.1 * head.abs().amax(1)  # These are neither the largest of their group nor next to zero.
+    with open_runner(model, dtype="int8") as small:
+        name = small.graph.nodes[small.graph.logits].matrix.name
+        errors = (read(small.read_back, name) - head).abs().amax(0)
+    assert errors[5] < 1e-3 * errors.median()
 
 
 def test_the_copy_depends_on_no_other_setting():

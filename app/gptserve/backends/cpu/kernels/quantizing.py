@@ -25,8 +25,10 @@ from gptserve.backends.cpu.language.primitives import (
 )
 from gptserve.backends.cpu.language.target import LANES, PANEL, WEIGHT_OFFSET
 from gptserve.backends.cpu.language.vectors import (
+    Vector,
     first_lanes,
     fma,
+    if_below,
     lane_max,
     lane_sum,
     load,
@@ -43,6 +45,7 @@ GROUP_WORDS = GROUP // 4
 INPUT_STEP = GROUP_WORDS + 2  # A group of inputs takes this many words.
 WEIGHT_STEP = GROUP_WORDS + 1  # A group of weights takes this many rows of words.
 ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
+MIN_EXACT_STEPS = 2.0  # With fewer, making a weight exact could double the step of all the others.
 MIN_PEAK = 1e-30  # This stands for the peak of a group of zeros, so that nothing is divided by zero.
 
 
@@ -73,6 +76,18 @@ def quantize_row(source: Pointer, target: Pointer, size: int, smoothing: Pointer
 
 
 @kernel
+def _raised_to_fit(peaks: Vector, weights: Vector) -> Vector:
+    """Slightly larger peaks, under which these weights are a whole number of steps, and so exact.
+
+    They belong to the input that varies most. Some inputs vary a hundred times more than the others, and
+    rounding their weights would move the same logits the same way all through a text.
+    """
+    sizes = maximum(weights, 0.0 - weights)
+    steps = (fma(sizes / peaks, 127.0, -0.5) + ROUNDER) - ROUNDER
+    return if_below(steps, MIN_EXACT_STEPS, peaks, maximum(sizes * 127.0 / maximum(steps, 1.0), peaks))
+
+
+@kernel
 def quantize_panel(op: Record, index: int, spare: Pointer) -> None:
     """Round one panel of `op.size` inputs, and add what the centres give to its bias."""
     out_of_line()
@@ -80,6 +95,10 @@ def quantize_panel(op: Record, index: int, spare: Pointer) -> None:
     centres = floats(op.smoothing)
     spreads, source = centres + groups * GROUP, floats(op.source) + index * op.depth * PANEL
     for group in range(groups):
+        widest = 0
+        for offset in range(GROUP):
+            if spreads[group * GROUP + offset] > spreads[group * GROUP + widest]:
+                widest = offset
         for lane in range(0, PANEL, LANES):
             bias = floats(op.bias) + (index * PANEL + lane)
             peaks, centred = splat(MIN_PEAK), splat(0.0)
@@ -97,6 +116,7 @@ def quantize_panel(op: Record, index: int, spare: Pointer) -> None:
             store(bias, load(bias) + centred)
 
             out = floats(op.target) + ((index * groups + group) * WEIGHT_STEP * PANEL + lane)
+            peaks = _raised_to_fit(peaks, load(spare + widest * LANES))
             inverses, packed = 127.0 / peaks, splat(0.0)
             for offset in range(GROUP):
                 packed = shift_in(

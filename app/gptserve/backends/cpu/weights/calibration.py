@@ -23,7 +23,7 @@ from gptserve.backends.noise import noise_key
 from gptserve_model.arithmetic import ceil_div
 from gptserve_model.weights import Readable, read
 
-# These three are estimates. With them, int8 moves the perplexities in docs/performance.md by under 0.2%.
+# These three are estimates. Four times the text brought GPT-2 little closer to its float32 answers.
 TEXTS, TEXT_TOKENS = 12, 24
 # This share of the mean deviation is added to each, since an input that barely varied so far may vary later.
 DEVIATION_FLOOR_SHARE = 0.25
@@ -83,7 +83,8 @@ def _measure_inputs(program: Program, exact: Packed, space: Workspace) -> dict[N
     """
     table, graph = emit(program, exact, space, keep_inputs=True), program.graph
     inputs = {matmul: kept for matmul, kept in table.inputs.items() if not matmul.exact}
-    seen: defaultdict[Names, list[Floats]] = defaultdict(list)
+    first: defaultdict[Names, list[Floats]] = defaultdict(list)
+    later: defaultdict[Names, list[Floats]] = defaultdict(list)
     tokens = [text * min(graph.vocab_size, 1000) // TEXTS for text in range(TEXTS)]  # Low ids are common.
     for position in range(min(TEXT_TOKENS, graph.context)):
         chunks = []
@@ -94,15 +95,18 @@ def _measure_inputs(program: Program, exact: Packed, space: Workspace) -> dict[N
                 Chunk([token], position, blocks, [spec], (), blocks if space.capacity.sliding else ())
             )
         tokens = [max(result.token, 0) for result in space.step(table.entries, chunks)]
-        if position or graph.context == 1:  # Many models have huge outliers at position 0.
-            for matmul, kept in inputs.items():
-                width = graph.tensors[matmul.matrices[0]].shape[1]
-                seen[matmul.matrices].append(kept.values(TEXTS).reshape(-1, width))
+        for matmul, kept in inputs.items():
+            width = graph.tensors[matmul.matrices[0]].shape[1]
+            rows = np.nan_to_num(kept.values(TEXTS).reshape(-1, width), posinf=0, neginf=0)
+            (later if position else first)[matmul.matrices].append(rows)
 
     measured = {}
-    for matrices in list(seen):
-        rows = np.nan_to_num(np.concatenate(seen.pop(matrices)), copy=False, posinf=0, neginf=0)
-        deviations = rows.std(axis=0)
+    for matrices, openings in first.items():
+        # Many models have huge outliers at position 0, so it is no guide to the centre. It does count in
+        # the spread, because most heads attend to it: its rounding was half of GPT-2's whole error.
+        usual = later.pop(matrices, [])
+        centres = np.concatenate(usual or openings).mean(axis=0)
+        deviations = np.sqrt(np.square(np.concatenate(openings + usual) - centres).mean(axis=0))
         spreads = np.sqrt(deviations + DEVIATION_FLOOR_SHARE * deviations.mean() + 1e-12)
-        measured[matrices] = rows.mean(axis=0), spreads
+        measured[matrices] = centres, spreads
     return measured
