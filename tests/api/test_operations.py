@@ -66,10 +66,12 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(caplog):
         if r.name == "gptserve.api.middleware.access_log"
     ]
     assert first.headers["x-request-id"] == "from-a-proxy"
-    assert " id=from-a-proxy method=GET route=/generate status=200 ms=" in lines[0]
-    assert lines[0].endswith(" model=random prompt_tokens=6 completion_tokens=4 outcome=done")
-    assert f" id={second.headers['x-request-id']} method=POST route=/generate status=400 " in lines[1]
-    assert " status=499 " in lines[3] and lines[3].endswith("outcome=cancelled")
+    # A stream is logged once it is cleaned up, which may be after the next request.
+    (done,), (refused,), (left,) = ([x for x in lines if f" status={code} " in x] for code in (200, 400, 499))
+    assert " id=from-a-proxy method=GET route=/generate status=200 ms=" in done
+    assert done.endswith(" model=random prompt_tokens=6 completion_tokens=4 outcome=done")
+    assert f" id={second.headers['x-request-id']} method=POST route=/generate status=400 " in refused
+    assert left.endswith("outcome=cancelled")
     assert len(lines) == 4
     assert "secret" not in "".join(lines)
 
