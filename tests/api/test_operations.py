@@ -67,7 +67,9 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(caplog):
     ]
     assert first.headers["x-request-id"] == "from-a-proxy"
     # A stream is logged once it is cleaned up, which may be after the next request.
-    (done,), (refused,), (left,) = ([x for x in lines if f" status={code} " in x] for code in (200, 400, 499))
+    (done,), (refused,), (left,) = (
+        [line for line in lines if f" route=/generate status={code} " in line] for code in (200, 400, 499)
+    )
     assert " id=from-a-proxy method=GET route=/generate status=200 ms=" in done
     assert done.endswith(" model=random prompt_tokens=6 completion_tokens=4 outcome=done")
     assert f" id={second.headers['x-request-id']} method=POST route=/generate status=400 " in refused
