@@ -4,13 +4,12 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from gptserve_model.config import GenerationDefaults, ModelConfig, Origin
 from gptserve_model.errors import ModelError, describe, first_problem, printable
+from gptserve_model.formats.streaming import safetensors_chunks
 from gptserve_model.graph.check import GraphError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model
@@ -57,12 +56,7 @@ def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> 
 
 def write_safetensors(path: Path, tensors: Weights, metadata: dict[str, str]) -> None:
     """Write tensors from any device, atomically."""
-    # The tensors are copied, because safetensors refuses views and shared memory.
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-    write_atomically(path, save(copies, metadata))
+    write_atomically(path, safetensors_chunks(tensors, metadata))
 
 
 def is_checkpoint(path: Path) -> bool:
