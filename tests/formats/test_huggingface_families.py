@@ -98,7 +98,8 @@ def test_commands_that_need_a_graph_say_so(recurrent, tmp_path):
     for command in (
         lambda: export.run(folder, tmp_path / "out"),
         lambda: evaluate.run(folder, tmp_path / "text.txt"),
-        lambda: importer.run.__wrapped__(folder, tmp_path / "a.safetensors", importing=ImportSettings()),
     ):
-        with pytest.raises(ModelError, match=r"(can be served, but not|cannot save) .*modeling_rwkv\.py"):
+        with pytest.raises(ModelError, match=r"can be served, but not .*modeling_rwkv\.py"):
             command()
+    with pytest.raises(ModelError, match=r"cannot save .*modeling_rwkv\.py.*\nIt can still be served"):
+        importer.run.__wrapped__(folder, tmp_path / "a.safetensors", importing=ImportSettings())
