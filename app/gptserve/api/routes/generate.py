@@ -10,6 +10,7 @@ from gptserve.api.intake.body import read_body
 from gptserve.api.intake.options import ServedOptions
 from gptserve.api.intake.preparation import prepare_requests, use_engine
 from gptserve.api.openapi import ERROR_RESPONSES, body_schema
+from gptserve.api.streaming.dialect import Dialect
 from gptserve.api.streaming.reply import Reply
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
@@ -27,20 +28,14 @@ class PromptBody(ServedOptions):
     prompt: SkipValidation[str | list[int]] = Field(description="Text, or a list of token ids.")
 
 
-class NativeDialect:
+class NativeDialect(Dialect):
     """The output of `/generate`, which is the engine's own results."""
 
     def whole(self, answers: Sequence[Completion]) -> object:
         return answers[0]
 
-    def opening(self) -> list[object]:
-        return []
-
-    def event(self, index: int, delta: Delta) -> object:
-        return {name: value for name, value in vars(delta).items() if value is not None}
-
-    def closing(self, ends: Sequence[Completion]) -> None:
-        return None
+    def events(self, index: int, delta: Delta) -> list[object]:
+        return [{name: value for name, value in vars(delta).items() if value is not None}]
 
 
 @router.post(

@@ -5,37 +5,21 @@ import logging
 import math
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import Protocol
 
 from fastapi import Response
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.types import Receive, Scope, Send
 
 from gptserve.api.app_state import app_state
-from gptserve.api.errors import explain, to_json
+from gptserve.api.errors import to_json
 from gptserve.api.request_state import GenerationSummary, Outcome, request_state
+from gptserve.api.streaming.dialect import Dialect
 from gptserve.engine.engine import Engine
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve_model.errors import GptserveError
 
 PING_SECONDS = 15.0  # The HTML standard suggests this interval, to keep proxies from closing a stream.
-
-
-class Dialect(Protocol):
-    """The shape of one API's output, as objects for `to_json`."""
-
-    def whole(self, answers: Sequence[Completion]) -> object:
-        """The body of a response that is not streamed."""
-
-    def opening(self) -> list[object]:
-        """Events to go before the first deltas."""
-
-    def event(self, index: int, delta: Delta) -> object:
-        """The event for one request's new output."""
-
-    def closing(self, ends: Sequence[Completion]) -> object | None:
-        """An event to follow the last deltas."""
 
 
 class Reply(Response):
@@ -102,24 +86,23 @@ class Reply(Response):
         self._changed.set()
 
     async def _events(self) -> AsyncIterator[bytes]:
-        """The stream, as one piece of bytes for all events that are ready. A failed one gets no [DONE]."""
-        events = self._dialect.opening()
-        while True:
-            try:
-                deltas = await self._next_deltas()
-            except GptserveError as error:
-                self._failed = True
-                _, body = explain(error)
-                yield f"{self._id_line}{_as_text([body])}".encode()
-                return
-            events += [self._dialect.event(index, delta) for index, delta in deltas]
-            if self._finished:
-                break
-            yield _as_text(events).encode()
-            events = []
-        if closing := self._dialect.closing(self._ends_in_order()):
-            events.append(closing)
-        yield f"{self._id_line}{_as_text(events)}data: [DONE]\n\n".encode()
+        """The stream, as one piece of bytes for all events that are ready."""
+        dialect = self._dialect
+        events = dialect.opening()
+        try:
+            while True:
+                for index, delta in await self._next_deltas():
+                    events += dialect.events(index, delta)
+                if self._finished:
+                    break
+                if events:
+                    yield dialect.encode(events).encode()
+                    events = []
+            last = dialect.encode(events + dialect.closing(self._ends_in_order())) + dialect.TERMINATOR
+        except GptserveError as error:
+            self._failed = True
+            last = dialect.encode(events + dialect.failure(error))
+        yield f"{self._id_line}{last}".encode()
 
     async def _next_deltas(self) -> list[tuple[int, Delta]]:
         """Wait for new output, and return it with each request's index. A hang-up ends the wait."""
@@ -154,10 +137,6 @@ class Reply(Response):
 def keep_events_out_of_the_log() -> None:
     """sse-starlette logs each event, and so each user's answer, wherever debug logging is on."""
     logging.getLogger("sse_starlette").setLevel(logging.INFO)
-
-
-def _as_text(events: list[object]) -> str:
-    return "".join([f"data: {to_json(event)}\n\n" for event in events])
 
 
 def _event_source(events: AsyncIterator[bytes]) -> EventSourceResponse:

@@ -2,15 +2,16 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
 from gptserve.api.routes.openai.body import OpenAiBody
+from gptserve.api.streaming.dialect import Dialect
 from gptserve.engine.results import Completion, Delta
 
 
-class OpenAiDialect(ABC):
+class OpenAiDialect(Dialect):
     """The id, the usage and the list of choices. A subclass gives the fields of one choice."""
 
     ID_PREFIX: ClassVar[str]
@@ -33,17 +34,14 @@ class OpenAiDialect(ABC):
         choices = [self._choice(index, answer, streamed=False) for index, answer in enumerate(answers)]
         return {**self._envelope, "object": self.WHOLE_OBJECT, "choices": choices, **self._totals(answers)}
 
-    def opening(self) -> list[object]:
-        return []
-
-    def event(self, index: int, delta: Delta) -> object:
+    def events(self, index: int, delta: Delta) -> list[object]:
         chunk = self._chunk([self._choice(index, delta, streamed=True)])
-        return chunk | {"seed": delta.seed} if isinstance(delta, Completion) else chunk
+        return [chunk | {"seed": delta.seed} if isinstance(delta, Completion) else chunk]
 
-    def closing(self, ends: Sequence[Completion]) -> object | None:
+    def closing(self, ends: Sequence[Completion]) -> list[object]:
         if not self._body.stream_options.get("include_usage"):
-            return None
-        return self._chunk([]) | self._totals(ends)
+            return []
+        return [self._chunk([]) | self._totals(ends)]
 
     def _chunk(self, choices: list[dict[str, object]]) -> dict[str, object]:
         return {**self._envelope, "object": self.CHUNK_OBJECT, "choices": choices}
