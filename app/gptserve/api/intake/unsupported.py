@@ -91,10 +91,6 @@ ON_TOKENIZE = {
     **_fields("return_token_strs with_pieces truncate_prompt_tokens"),
     **_fields("parse_special", (True,)),
 }
-IN_A_MESSAGE = {
-    **_fields("tool_calls function_call tools audio images"),
-    **_fields("prefix partial", instead="continue_final_message"),
-}
 
 
 def refuse_unsupported(

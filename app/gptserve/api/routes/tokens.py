@@ -8,11 +8,11 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, mode
 from gptserve.api.app_state import app_state
 from gptserve.api.errors import to_json
 from gptserve.api.intake.body import read_body
-from gptserve.api.intake.conversation import MAX_MESSAGES, ConversationFields, Message
 from gptserve.api.intake.preparation import use_engine
 from gptserve.api.intake.unsupported import ON_CHAT, ON_TOKENIZE, refuse_unsupported
 from gptserve.api.openapi import ERROR_RESPONSES, body_schema
 from gptserve.engine.admission import check_ids
+from gptserve.engine.chat.conversation import MAX_MESSAGES, ConversationFields, Message
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.errors import TextError
 from gptserve_model.info import ModelInfo

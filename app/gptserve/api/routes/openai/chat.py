@@ -4,14 +4,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from gptserve.api.intake.body import read_body
-from gptserve.api.intake.conversation import ConversationFields
 from gptserve.api.intake.preparation import prepare_requests, use_engine
 from gptserve.api.intake.unsupported import ON_CHAT
 from gptserve.api.openapi import ERROR_RESPONSES, body_schema
-from gptserve.api.routes.openai.body import LIMIT_NAMES, OpenAiBody, check_fit
+from gptserve.api.routes.openai.body import LIMIT_NAMES, OpenAiBody
 from gptserve.api.routes.openai.dialect import OpenAiDialect
 from gptserve.api.streaming.reply import Reply
 from gptserve.backends.settings import MAX_LOGPROBS
+from gptserve.engine.chat.conversation import ConversationFields
+from gptserve.engine.chat.turns import prepare_chat
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
@@ -85,7 +86,5 @@ def _reply(engine: Engine, body: ChatBody) -> Response:
     if body.top_logprobs and body.logprobs is None:
         raise InvalidRequestError("top_logprobs", "it needs logprobs to be true")
     options = body.resolved(logprobs=None if body.logprobs is None else max(body.logprobs, body.top_logprobs))
-    prompt = body.chat_prompt(engine.chat)
-    check_fit(prompt, engine.model, body)
-    requests = engine.prepare_choices(prompt, options, body.n)
+    requests = [turn.request for turn in prepare_chat(engine, body, options, body.n)]
     return Reply(engine, requests, ChatDialect(engine.model, options), body.stream)

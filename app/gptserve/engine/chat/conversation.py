@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from gptserve.api.intake.unsupported import IN_A_MESSAGE, refuse_unsupported
+from gptserve.engine.chat.tools import PastCall, ToolFields
 from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.chat.prompts import ChatPrompts, Conversation
@@ -16,6 +16,15 @@ RESERVED_VARIABLES = {
     "messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message",
 }  # fmt: skip
 REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
+# Other servers read these fields of a message. Each has the advice for a client that sends it.
+UNSUPPORTED_IN_A_MESSAGE = {
+    "function_call": "; send tool_calls instead",
+    "tools": "; send it as a field of the request instead",
+    "prefix": "; send continue_final_message instead",
+    "partial": "; send continue_final_message instead",
+    "audio": "",
+    "images": "",
+}
 
 
 class Message(BaseModel):
@@ -23,14 +32,16 @@ class Message(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
+    tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
+    tool_call_id: str | None = None
 
     @field_validator("role", mode="before")
     @classmethod
-    def _no_results_of_tools(cls, role: Any) -> Any:
-        if role in ("tool", "function"):
-            raise ValueError(f"the role {role} is not supported")
+    def _no_legacy_results(cls, role: Any) -> Any:
+        if role == "function":
+            raise ValueError("the role function is not supported; send the role tool instead")
         return role
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]] | None)
@@ -40,7 +51,16 @@ class Message(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         fields = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
-        refuse_unsupported(fields, IN_A_MESSAGE, inside="messages")
+        for name in fields.keys() & UNSUPPORTED_IN_A_MESSAGE.keys():
+            if fields[name]:
+                advice = UNSUPPORTED_IN_A_MESSAGE[name]
+                raise InvalidRequestError("messages", f"the field {name} is not supported{advice}")
+        if self.tool_calls:
+            if self.role != "assistant":
+                raise InvalidRequestError("messages", "only a message of the assistant can have tool_calls")
+            fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            fields["tool_call_id"] = self.tool_call_id
         if self.content is None and self.role != "assistant":
             raise InvalidRequestError("messages", f"a message of the role {self.role} needs content")
         # Clients and templates have several names for an earlier answer's reasoning.
@@ -58,8 +78,8 @@ def _text_of(part: Any) -> str:
     raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
 
 
-class ConversationFields(BaseModel):
-    """What chat and `/tokenize` both take."""
+class ConversationFields(ToolFields):
+    """A conversation in OpenAI's shape. The other APIs translate theirs into this."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool | None = Field(

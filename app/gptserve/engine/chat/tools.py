@@ -1,0 +1,114 @@
+"""The tools that a request offers, the calls in its history, and its choice among the tools."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from gptserve.engine.options import TOO_DEEP, is_too_deep
+
+# OpenAI allows 64 letters, digits, underscores and hyphens. MCP's names are longer, and may have the rest.
+TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
+MAX_TOOLS = 512  # It was set by hand, at four times OpenAI's limit, to bound the time that compiling takes.
+
+
+class Function(BaseModel):
+    """What a tool is called, what it does, and the JSON Schema of its arguments."""
+
+    name: str = Field(pattern=TOOL_NAME)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, description="Arguments fit the schema whether or not this is set.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _the_schema_is_not_dropped(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            for name in ("input_schema", "inputSchema", "schema", "arguments"):
+                if values.get(name) and not values.get("parameters"):
+                    raise ValueError(f"the schema of the arguments goes in parameters, and not in {name}")
+            if is_too_deep(values):
+                raise ValueError(f"it is {TOO_DEEP}")
+        return values
+
+
+class Tool(BaseModel):
+    """A function that the model may call."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        """Many templates fail on a tool that lacks a description or parameters."""
+        function = self.function
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        fields = {"name": function.name, "description": function.description or "", "parameters": parameters}
+        return {"type": "function", "function": fields}
+
+
+class FunctionCall(BaseModel):
+    """The function that was called. Its arguments are JSON text, or the object itself."""
+
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(BaseModel):
+    """A call in an earlier turn of the assistant."""
+
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+
+class ToolChoice(BaseModel):
+    """Whether the answer may or must be calls, and of which tools. Each of OpenAI's forms is read as this."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: list[str] | None = None  # Without them, any tool may be called.
+    once: bool = False  # A function that is named is called exactly once.
+
+    @classmethod
+    def read(cls, value: Any) -> Self:
+        match value:
+            case "none" | "auto" | "required":
+                return cls(mode=value)
+            case {"function": {"name": str(name)}} if value.get("type", "function") == "function":
+                return cls(mode="required", names=[name], once=True)
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:  # fmt: skip  # noqa: E501
+                return cls(mode=mode, names=list(map(_name_of, tools)))
+        raise ValueError(
+            'it must be none, auto, required, {"type": "function", "function": {"name": "..."}} '
+            'or {"type": "allowed_tools", "allowed_tools": {"mode": "...", "tools": [...]}}'
+        )
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise ValueError('each allowed tool must be {"type": "function", "function": {"name": "..."}}')
+
+
+class ToolFields(BaseModel):
+    """The fields of a request that are about tools."""
+
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True, description="Functions to call.")
+    tool_choice: ToolChoice = Field(ToolChoice(), description="none, auto, required, or which tools.")
+    parallel_tool_calls: bool = Field(True, description="With false, an answer has one call at most.")
+
+    @field_validator("tool_choice", mode="plain", json_schema_input_type=str | dict[str, Any])
+    @classmethod
+    def _any_form_of_choice(cls, value: Any) -> ToolChoice:
+        if isinstance(value, ToolChoice):
+            return value
+        return ToolChoice.read(value or "auto")
+
+    @field_validator("tools")
+    @classmethod
+    def _names_differ(cls, tools: list[Tool]) -> list[Tool]:
+        seen = set()
+        for tool in tools:
+            if tool.function.name in seen:
+                raise ValueError(f"two tools are named {tool.function.name}")
+            seen.add(tool.function.name)
+        return tools
