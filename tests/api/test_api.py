@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from gptserve.api.intake import body as intake
 from gptserve.api.routes import generate
-from gptserve.api.streaming import reply
+from gptserve.api.streaming import event_stream
 from gptserve.engine import engine as engine_module
 from tests.support.clients import ENDLESS, MODEL, SEEDED, is_idle, post_raw, read_events, undisturbed
 from tests.support.models import reciting_model
@@ -235,7 +235,8 @@ def test_only_the_first_of_many_bad_entries_is_examined():
 
 
 def test_a_queued_stream_is_kept_alive_by_comments(monkeypatch):
-    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "PING_SECONDS", 0.01)
     with serving(MODEL, max_batch=1) as client, post_raw(client, ENDLESS):
         wait_until(lambda: client.engine.snapshot().running)
         with client.stream("POST", "/generate", json={"prompt": "a", "stream": True}) as response:

@@ -13,7 +13,7 @@ import time
 
 import pytest
 
-from gptserve.api.streaming import reply
+from gptserve.api.streaming import event_stream
 from gptserve.engine.request import Request
 from gptserve_model.formats.checkpoint import save_checkpoint
 from gptserve_model.loading import load_model
@@ -46,7 +46,8 @@ def test_bytes_that_are_cut_anywhere_stream_as_the_plain_answer(script):
 
 
 def test_the_openai_package_waits_through_pings_and_sees_no_id(client, monkeypatch):
-    monkeypatch.setattr(reply, "PING_SECONDS", 0.005)
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 0.005)
+    monkeypatch.setattr(event_stream, "PING_SECONDS", 0.005)
     step, options = client.engine.runner.step, {"model": "any", "prompt": "a", "seed": 1, "max_tokens": 3}
     monkeypatch.setattr(client.engine.runner, "step", lambda chunks: time.sleep(0.1) or step(chunks))
     sdk = sdk_of(client)

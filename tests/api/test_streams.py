@@ -13,9 +13,9 @@ from sse_starlette.sse import AppStatus
 from gptserve.api.app import create_app
 from gptserve.api.server.process import Server
 from gptserve.api.settings import ServerSettings
-from gptserve.api.streaming import reply
+from gptserve.api.streaming import event_stream
 from gptserve.hosting.catalog import Catalog
-from tests.support.clients import ENDLESS, MODEL, connect, is_idle
+from tests.support.clients import ENDLESS, MODEL, connect, is_idle, read_events
 from tests.support.models import reciting_model
 from tests.support.running import open_engine, serving, wait_until
 
@@ -29,7 +29,13 @@ def client():
         yield client
 
 
-def test_the_headers_and_line_ends_of_a_stream(client):
+@pytest.fixture(params=["brief", "lasting"])
+def any_length(request, monkeypatch):
+    """A stream that lasts is handed to the library."""
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 60 if request.param == "brief" else 0)
+
+
+def test_the_headers_and_line_ends_of_a_stream(client, any_length):
     response = client.post("/generate", json=STREAM)
     assert {name: value for name, value in response.headers.items() if name != "x-request-id"} == {
         "date": response.headers["date"],
@@ -43,7 +49,8 @@ def test_the_headers_and_line_ends_of_a_stream(client):
 
 
 def test_a_ping_has_the_same_line_ends(monkeypatch):
-    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "PING_SECONDS", 0.01)
     with serving(MODEL, start=False) as client, client.stream("POST", "/generate", json=STREAM) as response:
         assert re.fullmatch(rb"(: ping\n\n)+", next(response.iter_bytes()))
 
@@ -55,7 +62,18 @@ def test_a_stream_does_not_promise_to_keep_a_connection_that_will_close(client):
     assert re.findall(rb"connection: (.*)\r", whole.lower()) == [b"close"]
 
 
+def test_nothing_is_lost_or_repeated_when_a_stream_is_handed_over(client, monkeypatch):
+    body = STREAM | {"max_tokens": 300, "seed": 1}
+    whole = client.post("/generate", json=body | {"stream": False}).json()["token_ids"]
+    for seconds in (0, 0.002, 0.01):
+        monkeypatch.setattr(event_stream, "BRIEF_SECONDS", seconds)
+        *events, done = read_events(client, "POST", "/generate", json=body)
+        assert [token for event in events for token in event.json()["token_ids"]] == whole
+        assert done.data == "[DONE]"
+
+
 def test_a_signal_does_not_end_a_stream_cleanly(client, monkeypatch):
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 0)
     monkeypatch.setattr(AppStatus, "should_exit", True)  # The library sets this on SIGTERM.
     assert client.post("/generate", json=STREAM | {"max_tokens": 2000}).text.endswith("data: [DONE]\n\n")
 
@@ -67,13 +85,14 @@ def test_the_drain_ends_before_uvicorn_gives_up_and_that_before_compose_does():
     assert settings.drain_seconds < uvicorn_seconds < int(compose_seconds)
 
 
-def test_answers_stay_out_of_a_debug_log(client, caplog):
+def test_answers_stay_out_of_a_debug_log(client, caplog, monkeypatch):
+    monkeypatch.setattr(event_stream, "BRIEF_SECONDS", 0)
     caplog.set_level(logging.DEBUG)
-    assert "token_ids" in client.post("/generate", json=STREAM).text
+    assert "token_ids" in client.post("/generate", json=STREAM | {"max_tokens": 500}).text
     assert "token_ids" not in caplog.text
 
 
-def test_a_hang_up_before_the_first_event_is_logged_as_cancelled(caplog):
+def test_a_hang_up_before_the_first_event_is_logged_as_cancelled(caplog, any_length):
     caplog.set_level(logging.INFO, "gptserve")
 
     def logged():  # The line of an earlier test's request may come late.
@@ -100,8 +119,6 @@ async def started_app(engine):
 
 
 def test_a_client_that_leaves_while_the_headers_go_out_leaves_no_request_behind():
-    """The stream's generator never starts then, so it could not release anything."""
-
     async def leave_early(engine):
         messages, sending = asyncio.Queue(), []
         messages.put_nowait({"type": "http.request", "body": json.dumps(ENDLESS | {"stream": True}).encode()})

@@ -19,8 +19,8 @@ from gptserve.api.middleware.release import ReleaseResources
 from gptserve.api.observability.metrics import Metrics
 from gptserve.api.routes import ROUTERS, playground
 from gptserve.api.settings import ServerSettings
+from gptserve.api.streaming.event_stream import keep_events_out_of_the_log
 from gptserve.api.streaming.loop_waker import LoopWaker
-from gptserve.api.streaming.reply import keep_events_out_of_the_log
 from gptserve.hosting.catalog import Catalog
 from gptserve.version import VERSION
 
