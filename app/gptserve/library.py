@@ -4,8 +4,12 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, NoReturn, Self, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.admission import is_batch
+from gptserve.engine.embedding import EmbeddingOptions
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import validate
 from gptserve.engine.options import GenerationOptions
@@ -67,19 +71,20 @@ class LanguageModel:
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """The answer to a prompt, or the answers to a list of prompts. The options are `/generate`'s."""
         many = is_batch(prompt)
-        requests = self._prepare(prompt if many else [prompt], options)
-        try:
-            self._engine.submit(*requests)
-            answers = [self._engine.wait_for(request) for request in requests]
-        finally:
-            for request in requests:
-                self._engine.cancel(request)
+        answers = self._run(self._prepare(prompt if many else [prompt], options))
         return answers if many else answers[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Deltas as they come; the last is a Completion. Leaving the loop early stops the work."""
         (request,) = self._prepare([prompt], options)
         return Stream(self._engine, request, self._stream(request))
+
+    def embed(self, text: Prompt | list[str] | list[list[int]], **options: Any) -> NDArray[np.float32]:
+        """The vector of a text, or [texts, features] for a list. The options are `/v1/embeddings`'."""
+        requests = self._engine.prepare_embeddings(text, validate(EmbeddingOptions, options))
+        self._run(requests)
+        vectors = [request.embedding.vector for request in requests if request.embedding]
+        return np.stack(vectors) if is_batch(text) else vectors[0]
 
     def close(self) -> None:
         self._finalizer()
@@ -96,6 +101,14 @@ class LanguageModel:
     def _prepare(self, prompts: list[Any], options: dict[str, Any]) -> list[Request]:
         checked = validate(GenerationOptions, options)
         return [self._engine.prepare(prompt, checked) for prompt in prompts]
+
+    def _run(self, requests: list[Request]) -> list[Completion]:
+        try:
+            self._engine.submit(*requests)
+            return [self._engine.wait_for(request) for request in requests]
+        finally:
+            for request in requests:
+                self._engine.cancel(request)
 
     def _stream(self, request: Request) -> Generator[Delta, None, None]:
         self._engine.submit(request)

@@ -4,6 +4,7 @@ It has the GPU's capacity and queue. The CPU's kernels do its arithmetic, and ru
 """
 
 from collections import deque
+from functools import cache
 
 import numpy as np
 import torch
@@ -40,6 +41,11 @@ class StandInRunner:
     def step(self, chunks):
         return self.launch(chunks)()
 
+    def hidden_states(self, chunks, rows):
+        for queued in self._queue:
+            queued()
+        return self._cpu.hidden_states([self._in_small_blocks(chunk) for chunk in chunks], rows)
+
     def launch(self, chunks):
         """Nothing is computed before it is waited for, as on a device that is far behind its host."""
         assert len(self._queue) < 2
@@ -49,16 +55,20 @@ class StandInRunner:
         self.launches += 1
         self.launches_ahead += len(self._queue)
         mine = [self._in_small_blocks(chunk) for chunk in chunks]
-        self._queue.append(mine)
 
-        def wait():
-            assert self._queue.popleft() is mine
+        @cache
+        def compute():
             known = {fed_back(index): max(0, one.token) for index, one in enumerate(self._last)}
             self._last = self._compute(
                 [chunk._replace(tokens=[known[t] if t < 0 else t for t in chunk.tokens]) for chunk in mine]
             )
             return self._last
 
+        def wait():
+            assert self._queue.popleft() is compute
+            return compute()
+
+        self._queue.append(compute)
         return wait
 
     def _in_small_blocks(self, chunk):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
 
 from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.options import Pooling
 
 EMPTY_VARIABLE = object()  # As `api_key`, it stands for a variable that is set but empty.
 
@@ -38,6 +39,9 @@ class ServerSettings(RunnerSettings):
     )
     max_queue: int = Field(
         256, ge=0, description="Requests that may wait beyond the batch. The next gets a 429."
+    )
+    pooling: Pooling = Field(
+        "last", description="For embeddings that name none: the last token's hidden state, or the mean."
     )
     drain_seconds: float = Field(
         20.0, ge=0, le=3600, description="Time that requests get to finish at shutdown."

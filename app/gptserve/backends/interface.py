@@ -213,6 +213,12 @@ class Runner(Protocol):
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         """Compute and store the chunks' KV, and return a token for each spec and each step of a run."""
 
+    def hidden_states(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        """Compute and store the KV of chunks with no specs, and return the final hidden states of `rows`.
+
+        The rows count through all the chunks' tokens. It needs a `graph`, and runs after any queued step.
+        """
+
     def make_draft(self) -> Step | None:
         """Make a cheaper, inexact `step` over the same KV pool, if the backend has one for this model."""
 

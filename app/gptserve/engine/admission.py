@@ -7,6 +7,7 @@ from gptserve.backends.interface import Capacity
 from gptserve.engine.decoding.answer import Answer, Prompt
 from gptserve.engine.decoding.grammar.constraint import Grammars
 from gptserve.engine.decoding.sampler import end_ids
+from gptserve.engine.embedding import Embedding, EmbeddingOptions
 from gptserve.engine.errors import ContextLengthError, InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT, GenerationOptions
 from gptserve.engine.request import Request
@@ -45,6 +46,23 @@ class Admission:
             answer = Answer(model, prompt, options, limit, choice, constraint and constraint.copy())
             requests.append(Request(prompt.ids, model.context, answer, options.cache_salt))
         return requests
+
+    def prepare_embedding(self, given: Any, options: EmbeddingOptions, width: int) -> Request:
+        """A request for one input, which is text or token ids, to a model whose hidden state is this wide."""
+        model, room = self._model, self._capacity.tokens
+        if options.dimensions and options.dimensions > width:
+            raise InvalidRequestError("dimensions", f"this model's hidden state has only {width}")
+        ids = _embedding_ids(model, given, options.add_special_tokens)
+        if len(ids) > model.context:
+            raise ContextLengthError(
+                "input", f"it has {len(ids)} tokens and the model's context is {model.context}; split it"
+            )
+        if len(ids) > room:
+            raise InvalidRequestError(
+                "input",
+                f"it has {len(ids)} tokens and the KV cache holds {room}; split it, or raise --kv-memory",
+            )
+        return Request(ids, model.context, Embedding(model, Prompt(ids), options, width), options.cache_salt)
 
     def _check_options(self, options: GenerationOptions) -> None:
         model, allowed = self._model, options.allowed_token_ids
@@ -127,6 +145,19 @@ def prompt_ids(model: ModelInfo, prompt: Any, with_bos: bool = True) -> list[int
         raise InvalidRequestError("prompt", "must be text, or a list of one or more token ids")
     check_ids("prompt", prompt, model)
     return prompt
+
+
+def _embedding_ids(model: ModelInfo, given: Any, add_special_tokens: bool) -> list[int]:
+    """A model that was trained for embeddings is read at the token with which its tokenizer ends a text."""
+    if given == "":
+        raise InvalidRequestError("input", "an empty text has no embedding")
+    try:
+        ids = prompt_ids(model, given, add_special_tokens)
+    except InvalidRequestError as error:
+        raise InvalidRequestError("input", error.problem) from None
+    if add_special_tokens and isinstance(given, str) and model.tokenizer:
+        return ids + model.tokenizer.closing_ids
+    return ids
 
 
 def _encode(model: ModelInfo, text: str, with_bos: bool) -> list[int]:

@@ -4,7 +4,9 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, Self
@@ -13,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptserve.backends.interface import QueueingRunner, Runner, Wait
-from gptserve.engine.admission import Admission
+from gptserve.engine.admission import Admission, is_batch
+from gptserve.engine.embedding import EmbeddingOptions
 from gptserve.engine.errors import InvalidRequestError, QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
 from gptserve.engine.plan import Lookahead, Plan
@@ -135,10 +138,37 @@ class Engine:
         self._refuse_after_fork()
         return self._admission.prepare(prompt, options, count)
 
-    def submit(self, *requests: Request) -> None:
-        """Start a group of requests, all or none. Their output arrives in their outboxes."""
+    def prepare_embeddings(self, inputs: Any, options: EmbeddingOptions) -> list[Request]:
+        """A request for a text or token ids, or for each in a list. Each ends with its `embedding.vector`."""
         self._refuse_after_fork()
-        now, group = self._clock(), RequestGroup()
+        graph = self.runner.graph
+        if graph is None:
+            raise InvalidRequestError(
+                "model",
+                f"{self.model.name} runs on the module backend, which sees its logits and no hidden state, "
+                "so it has no embeddings",
+            )
+        width, requests = graph.widths[graph.hidden], []
+        for index, given in enumerate(inputs if is_batch(inputs) else [inputs]):
+            try:
+                requests.append(self._admission.prepare_embedding(given, options, width))
+            except InvalidRequestError as error:
+                if given is inputs or error.param != "input":
+                    raise
+                raise type(error)("input", f"at index {index}, {error.problem}") from None
+        return requests
+
+    def submit(self, *requests: Request) -> None:
+        """Start a group of requests, all or none. Their output arrives in their outboxes.
+
+        However many embeddings a group has, they take no more places than one batch.
+        """
+        self._refuse_after_fork()
+        now, group, places = self._clock(), RequestGroup(), self.runner.capacity.sequences
+        if len(requests) > places and requests[0].embedding:
+            requests, group.backlog = requests[:places], deque(requests[places:])
+            for request in group.backlog:
+                request.last_output_time, request.group = now, group
         with self._lock:
             self.check_queue(len(requests))
             for request in requests:
@@ -186,6 +216,9 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         """Stop work on a request by the next step. It is harmless if the request has ended or never began."""
+        if backlog := request.group.backlog:
+            with self._lock, suppress(ValueError):
+                backlog.remove(request)
         if request in self._unfinished:
             self._commands.put(partial(self._cancel, request))
 
@@ -243,6 +276,10 @@ class Engine:
     def _launch(self, plan: Plan) -> _Launched:
         """A runner with no queue computes the step when it is waited for."""
         chunks, now = plan.chunks(), self._clock()
+        if len(chunks) < len(plan.entries):
+            plan.embed(self.runner)
+            if not chunks:
+                return _Launched(plan, list, now)
         wait = self._queue.launch(chunks) if self._queue else partial(self.runner.step, chunks)
         return _Launched(plan, wait, now)
 
@@ -289,6 +326,9 @@ class Engine:
     def _forget(self, request: Request) -> None:
         with self._lock:
             self._unfinished.discard(request)
+            if (backlog := request.group.backlog) and not self._ended:
+                self._unfinished.add(backlog[0])  # It is never in neither, where `cancel` would miss it.
+                self._scheduler.add(backlog.popleft())
 
     def _cancel(self, request: Request) -> None:
         self._suspend(request)

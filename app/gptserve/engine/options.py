@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
@@ -25,6 +25,7 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 MAX_STOPS = 256
 SWITCHES = (bool, bool | None)
 
+Pooling = Literal["last", "mean"]
 StopString = Annotated[str, Field(max_length=1024)]
 
 
@@ -40,10 +41,23 @@ def random_seed() -> int:
     return secrets.randbits(53)  # JavaScript holds a number of this size exactly.
 
 
-class GenerationOptions(BaseModel):
-    """How one answer is generated. Each field is an HTTP field, a Python argument and a flag."""
+class RequestOptions(BaseModel):
+    """What generation and embedding have in common."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    cache_salt: str = Field("", description="Share the prefix cache only with requests that have this salt.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {name: value for name, value in values.items() if value is not None}
+        return values
+
+
+class GenerationOptions(RequestOptions):
+    """How one answer is generated. Each field is an HTTP field, a Python argument and a flag."""
 
     max_new_tokens: int = Field(
         128,
@@ -101,18 +115,10 @@ class GenerationOptions(BaseModel):
     on_context_full: OnContextFull | None = Field(
         None, description="Slide the window or stop, when the context is full. By default, as the model says."
     )
-    cache_salt: str = Field("", description="Share the prefix cache only with requests that have this salt.")
 
     @property
     def has_grammar(self) -> bool:
         return self.json_schema is not None or self.regex is not None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_the_default(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {name: value for name, value in values.items() if value is not None}
-        return values
 
     @field_validator("*", mode="before")
     @classmethod

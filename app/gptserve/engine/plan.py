@@ -2,10 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
-from gptserve.backends.interface import Chunk, SampledToken, SampleSpec, fed_back
+import numpy as np
+from numpy.typing import NDArray
+
+from gptserve.backends.interface import Chunk, Runner, SampledToken, SampleSpec, fed_back
+from gptserve.engine.errors import UnavailableError
 from gptserve.engine.request import Request
+from gptserve_model.errors import GptserveError
 
 
 @dataclass(slots=True)
@@ -34,11 +40,16 @@ class PlanEntry:
     guesses: Sequence[int] = ()
     run: int = 0
 
+    # An embedding's entry has no specs. `Plan.embed` leaves here the hidden states of its `scored` tokens.
+    hidden_states: NDArray[np.float32] | UnavailableError | None = None
+
     @classmethod
     def of(cls, request: Request, position: int, count: int) -> "PlanEntry":
         """The entry that computes these tokens, and samples wherever the request wants logits."""
         tokens, sampler, first = request.tokens, request.answer.sampler, request.first_logits_index
         end = request.window_start + position + count
+        if request.embedding:
+            return cls(request, position, count, max(0, end - first), False, [], request.setbacks)
         # The logits at one token score the token after it.
         specs = [sampler.scoring_spec(token) for token in tokens[first + 1 : end + 1]]
         scored, samples = len(specs), end == len(tokens)
@@ -129,7 +140,24 @@ class Plan:
     lookahead: Lookahead | None = None
 
     def chunks(self) -> list[Chunk]:
-        return [entry.chunk() for entry in self.entries]
+        """Those of the entries that generate."""
+        return [entry.chunk() for entry in self.entries if not entry.request.embedding]
+
+    def embed(self, runner: Runner) -> None:
+        """Compute the entries of embeddings, in a pass of their own that leaves out the head."""
+        entries = [entry for entry in self.entries if entry.request.embedding]
+        ends = accumulate(entry.count for entry in entries)
+        rows = [
+            row for entry, end in zip(entries, ends, strict=True) for row in range(end - entry.scored, end)
+        ]
+        try:
+            states = runner.hidden_states([entry.chunk() for entry in entries], rows)
+        except GptserveError as error:  # There may be no room for the buffers that the first pass makes.
+            for entry in entries:
+                entry.hidden_states = UnavailableError(str(error))
+            return
+        for entry in entries:
+            entry.hidden_states, states = states[: entry.scored], states[entry.scored :]
 
     def following(self) -> list[PlanEntry]:
         """An entry for each request that will go on decoding after this step, unless it samples an end."""

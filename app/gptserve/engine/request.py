@@ -1,8 +1,10 @@
 """One generation in progress: its tokens, how far they are computed, and the KV blocks that it holds."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from gptserve.engine.decoding.answer import Answer
+from gptserve.engine.embedding import Embedding
 from gptserve.engine.outbox import Outbox
 
 
@@ -15,6 +17,8 @@ class RequestGroup:
     """
 
     prefill_turn: int = 0  # This is a step number, and the group with the lowest prefills first.
+    # These have no place in the queue yet. Each takes that of a request of the group which ends.
+    backlog: "deque[Request] | None" = None
 
 
 class Request:
@@ -28,6 +32,7 @@ class Request:
 
     def __init__(self, prompt: list[int], context: int, answer: Answer, cache_salt: str = "") -> None:
         self.answer = answer
+        self.embedding = answer if isinstance(answer, Embedding) else None
         self.outbox = Outbox()
         self.context = context
         self.cache_salt = cache_salt  # Only requests with the same salt share blocks.
@@ -39,6 +44,8 @@ class Request:
         self.tokens_computed = 0  # This many positions have their keys and values in `blocks`.
         # Logits are wanted from this index of `tokens` on: usually the last, but 0 to score a prompt.
         self.first_logits_index = 0 if answer.scores_prompt else len(self.tokens) - 1
+        if self.embedding:  # It wants hidden states in their place, and those are not cached either.
+            self.first_logits_index = self.embedding.first_wanted
         self.may_look_ahead = True  # This is cleared if a look-ahead meets logits that are not finite.
         self.setbacks = 0  # Each makes void whatever steps were already under way for it.
 

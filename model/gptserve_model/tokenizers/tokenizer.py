@@ -51,6 +51,8 @@ class Tokenizer:
         probe = inner.encode(inner.decode([self._anchor_id]))
         text_start = probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
         self._bos_ids: list[int] = probe.ids[:text_start]
+        # `encode` leaves out what it puts after the last token, since a prompt is to be continued.
+        self.closing_ids: list[int] = probe.ids[text_start + probe.sequence_ids.count(0) :]
         if hasattr(inner.model, "unk_token"):
             # With an unknown token that is itself unknown, a gap in the vocabulary raises.
             inner.model.unk_token = "\0no such token"

@@ -1,18 +1,17 @@
-"""The fields that every route which generates takes, besides the engine's own options."""
+"""The fields that every route which runs a model takes, besides the engine's own options."""
 
 import json
 from typing import Any
 
 from pydantic import Field, field_validator
 
-from gptserve.engine.options import GenerationOptions
+from gptserve.engine.options import GenerationOptions, RequestOptions
 
 
-class ServedOptions(GenerationOptions):
-    """The options of a generation that is asked for over HTTP."""
+class ServedFields(RequestOptions):
+    """Which model a request over HTTP is for, and whose it is."""
 
     model: str | None = Field(None, description="The model's name. By default, the first.")
-    stream: bool = Field(False, description="Answer with server-sent events.")
     prompt_cache_key: str = Field("", description="Scopes the prefix cache, as cache_salt does.")
     user: str = Field("", description="Scopes the prefix cache, as cache_salt does.")
     safety_identifier: str = Field("", description="OpenAI's newer name for user.")
@@ -23,10 +22,20 @@ class ServedOptions(GenerationOptions):
 
     @property
     def may_compile_grammar(self) -> bool:
-        return self.has_grammar
+        return False
 
     @field_validator("prompt_cache_key", "user", "safety_identifier", mode="before")
     @classmethod
     def _any_id_will_do(cls, value: Any) -> Any:
         """Programs often number their users."""
         return value if isinstance(value, str) else json.dumps(value)
+
+
+class ServedOptions(ServedFields, GenerationOptions):
+    """The options of a generation that is asked for over HTTP."""
+
+    stream: bool = Field(False, description="Answer with server-sent events.")
+
+    @property
+    def may_compile_grammar(self) -> bool:
+        return self.has_grammar

@@ -10,11 +10,11 @@ from fastapi import Request
 from gptserve.api.app_state import app_state
 from gptserve.api.intake.cache_scope import cache_scope
 from gptserve.api.intake.executors import INLINE_BYTES
-from gptserve.api.intake.options import ServedOptions
+from gptserve.api.intake.options import ServedFields
 from gptserve.api.request_state import request_bytes, request_state
 from gptserve.engine.engine import Engine
 
-Options = TypeVar("Options", bound=ServedOptions)
+Options = TypeVar("Options", bound=ServedFields)
 Result = TypeVar("Result")
 
 

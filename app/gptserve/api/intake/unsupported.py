@@ -87,6 +87,12 @@ ON_COMPLETIONS = ON_BOTH_ROUTES | {
     **_fields("reasoning_effort", ("none",)),
 }
 ON_CHAT = ON_BOTH_ROUTES | _fields("prompt echo add_special_tokens add_special")
+ON_EMBEDDINGS = {
+    **_fields("stream messages truncate_prompt_tokens truncate"),
+    **_fields("embed_dtype", ("float32",)),
+    **_fields("endianness", ("little", "native")),
+    **_fields("embd_normalize use_activation", (), instead="normalize"),
+}
 ON_TOKENIZE = {
     **_fields("return_token_strs with_pieces truncate_prompt_tokens"),
     **_fields("parse_special", (True,)),

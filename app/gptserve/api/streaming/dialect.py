@@ -19,7 +19,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def whole(self, answers: Sequence[Completion]) -> object:
-        """The body of a response that is not streamed."""
+        """The body of a response that is not streamed, or a `Response` that writes its own."""
 
     def opening(self) -> list[object]:
         """Events to go before the first deltas."""

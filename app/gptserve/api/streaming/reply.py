@@ -68,8 +68,10 @@ class Reply(Response):
             while not self._finished:
                 await self._next_deltas()
         if self._finished:
-            body = to_json(self._dialect.whole(self._ends_in_order()))
-            await Response(body, media_type="application/json")(scope, receive, send)
+            whole = self._dialect.whole(self._ends_in_order())
+            if not isinstance(whole, Response):
+                whole = Response(to_json(whole), media_type="application/json")
+            await whole(scope, receive, send)
 
     async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._unsent = self._dialect.opening()

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.cpu.emitting.emitter import emit
+from gptserve.backends.cpu.emitting.emitter import Table, emit
 from gptserve.backends.cpu.layout.target import PANEL
 from gptserve.backends.cpu.runtime.kv_pool import BlockLayout
 from gptserve.backends.cpu.runtime.workspace import Workspace, token_work
 from gptserve.backends.cpu.weights.packed import PackedModel
 from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, Step
+from gptserve.backends.lowering.hidden_states import matmul_for_every_token, without_head
 from gptserve.backends.memory_advice import FOR_BUFFERS, check_pool_fits, if_memory_runs_out
 from gptserve.backends.settings import INTEGER_DTYPES, RunnerSettings
 from gptserve_model.graph.graph import Graph
@@ -76,6 +78,11 @@ class CpuRunner:
             self._prefault(chunks[-1].blocks[-1])
         return results
 
+    def hidden_states(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        table = self._table_without_head
+        self._space.step(table.entries, chunks)
+        return table.logits.memory[list(rows), : table.logits.width]
+
     @property
     def read_back(self) -> "Readable":
         from gptserve.backends.cpu.weights.unpacking import read_back  # It needs torch.
@@ -102,6 +109,13 @@ class CpuRunner:
 
     def close(self) -> None:
         self._space.close()
+
+    @cached_property
+    def _table_without_head(self) -> Table:
+        weights = self._model.weights
+        linears = {matmul_for_every_token(matmul): layers for matmul, layers in weights.linears.items()}
+        with if_memory_runs_out(FOR_BUFFERS):
+            return emit(without_head(self._model.program), replace(weights, linears=linears), self._space)
 
     def _prefault(self, block: int) -> None:
         """Touch the pages of the next prompt's blocks, one block in each step.

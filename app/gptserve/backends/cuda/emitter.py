@@ -73,6 +73,14 @@ def emit(
     ]
 
 
+def emit_without_sampling(
+    program: Program, space: Workspace, layout: Layout, chip: Chip, tiles: Tiles
+) -> list[Launch]:
+    """They leave the results of the step before as they are, so the next step can still be fed from those."""
+    emitter = _Emitter(space, layout, chip, tiles, program.graph.context)
+    return list(chain.from_iterable(map(emitter.launches, _stages(program, space))))
+
+
 def head_shapes(program: Program) -> set[HeadShape]:
     return {_head_shape(attend) for attend in program.instructions if isinstance(attend, Attend)}
 

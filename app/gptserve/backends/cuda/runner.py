@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import cycle
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gptserve.backends.ceilings import measure_with_torch
-from gptserve.backends.cuda.emitter import Launch, emit, head_shapes
+from gptserve.backends.cuda.emitter import Launch, emit, emit_without_sampling, head_shapes
 from gptserve.backends.cuda.packing import PackedWeights
 from gptserve.backends.cuda.pool import Pool
 from gptserve.backends.cuda.sizing import plan_capacity
@@ -19,7 +20,9 @@ from gptserve.backends.cuda.stream import CudaStream, Stream, Work
 from gptserve.backends.cuda.tiles import Chip, Tiles, default_tiles, span_rows
 from gptserve.backends.cuda.workspace import Workspace
 from gptserve.backends.interface import Ceilings, Chunk, SampledToken, Wait
+from gptserve.backends.lowering.hidden_states import without_head
 from gptserve.backends.lowering.lower import lower
+from gptserve.backends.lowering.program import Program
 from gptserve.backends.memory_advice import FOR_BUFFERS, FOR_POOL, FOR_WEIGHTS, if_memory_runs_out
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve.backends.tables import RESULT, Layout, StepTables, read_results, words_in
@@ -105,6 +108,8 @@ class CudaRunner:
             launches = emit(program, self.space, layouts, self.chip, self.tiles)
             self.buckets = [self._bucket(*pair) for pair in zip(layouts, launches, strict=True)]
         self._spec_count = 0
+        self._program = program
+        self._launches_without_head: dict[int, list[Launch]] = {}  # The key is the bucket's rows.
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         return self.launch(chunks)()
@@ -132,6 +137,19 @@ class CudaRunner:
 
         return wait
 
+    def hidden_states(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        """Its kernels are launched one by one, so that no server starts more slowly for its graphs."""
+        (bucket,), program, space = self._passes(chunks), self._without_head, self.space
+        layout, used = bucket.tables.layout, bucket.tables.fill(chunks)
+        with self._stream.selected(), if_memory_runs_out(FOR_BUFFERS):
+            if layout.rows not in self._launches_without_head:
+                launches = emit_without_sampling(program, space, layout, self.chip, self.tiles)
+                self._launches_without_head[layout.rows] = launches
+            self._stream.copy(space.tables[:used], torch.from_numpy(self._host_tables[:used]))
+            for launch in self._launches_without_head[layout.rows]:
+                launch.enqueue()
+            return space.buffer(program.logits)[list(rows)].cpu().numpy()
+
     def make_draft(self) -> None:
         """A small model's step on a GPU is bound by launches, which a smaller copy would not save."""
 
@@ -143,6 +161,10 @@ class CudaRunner:
 
     def close(self) -> None:
         """There are no threads to stop, and torch frees memory in the order of the queue."""
+
+    @cached_property
+    def _without_head(self) -> Program:
+        return without_head(self._program)
 
     def _allocate_tables(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """Make the host's memory for steps, and return the device's tables and results."""

@@ -28,7 +28,11 @@ def share_buffers(program: Program) -> Program:
     """Only values of one width share a buffer, so whatever pads its rows stays as it is."""
     allocator = _Allocator(program)
     instructions = tuple(allocator.assign(*numbered) for numbered in enumerate(program.instructions))
-    return replace(program, instructions=instructions, logits=allocator.buffers[program.logits])
+    source = program.hidden.source
+    hidden = program.hidden._replace(source=replace(source, buffer=allocator.buffers[source.buffer]))
+    return replace(
+        program, instructions=instructions, logits=allocator.buffers[program.logits], hidden=hidden
+    )
 
 
 def _rounds_its_source(matmul: Matmul) -> bool:
@@ -44,14 +48,15 @@ class _Allocator:
         self._numbers = count()
         self._free: defaultdict[Buffer, list[Buffer]] = defaultdict(list)  # The keys have the number 0.
         self._last_reader: dict[Buffer, int] = {}
-        self._needs_float32 = {program.logits}
+        outputs = program.logits, program.hidden.source.buffer
+        self._needs_float32 = set(outputs)
         for position, instruction in enumerate(program.instructions):
             self._last_reader |= dict.fromkeys((part.buffer for part in reads(instruction)), position)
             others = reads(instruction)
             if isinstance(instruction, Matmul) and _rounds_its_source(instruction):
                 others = others[1:]
             self._needs_float32.update(part.buffer for part in others)
-        self._last_reader[program.logits] = len(program.instructions)
+        self._last_reader |= dict.fromkeys(outputs, len(program.instructions))
 
     def assign(self, position: int, instruction: Instruction) -> Instruction:
         ending = {

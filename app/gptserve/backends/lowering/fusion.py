@@ -141,7 +141,7 @@ def _linears_behind(graph: Graph, starts: Iterable[int], through: type | UnionTy
 
 def _depth_first(graph: Graph) -> Iterator[int]:
     """The nodes with each one's inputs in order, so that queries come before keys, and keys before values."""
-    seen, stack = set(), [graph.logits]
+    seen, stack = set(), [graph.hidden, graph.logits]
     while stack:
         index = stack.pop()
         if index not in seen:

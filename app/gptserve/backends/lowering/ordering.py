@@ -17,6 +17,7 @@ from gptserve.backends.lowering.program import (
     Attend,
     Buffer,
     Heads,
+    HiddenState,
     Instruction,
     LoadLag,
     Matmul,
@@ -75,12 +76,20 @@ class _Orderer:
         (logits,) = self._in_buffers("samples", [graph.logits])
         if logits != logits.buffer.whole:
             logits = self._copy("samples", logits)
+        hidden = self._hidden_state()
         self._close_row_program()
 
         used = {view.name for node in self._nodes for view in views_of(node)}
         specs = {name: spec for name, spec in self._store.specs.items() if name in used}
         lowered = replace(graph, nodes=tuple(self._nodes), tensors=specs)
-        return Program(tuple(self._instructions), logits.buffer, self._cache, lowered)
+        return Program(tuple(self._instructions), logits.buffer, hidden, self._cache, lowered)
+
+    def _hidden_state(self) -> HiddenState:
+        index, norm = self._graph.hidden, None
+        if isinstance(node := self._nodes[index], Norm) and index not in self._places:
+            index, norm = node.inputs[0], replace(node, inputs=())
+        (source,) = self._in_buffers(self._rows(index), [index])
+        return HiddenState(source, norm)
 
     def _matmul(self, fused: FusedMatmul) -> None:
         first, rows = self._nodes[fused.linears[0]], self._rows(fused.linears[0])

@@ -5,7 +5,7 @@ or a table is [rows, columns], and a vector has one axis.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from gptserve.backends.lowering.cache_shape import CacheShape
 from gptserve_model.graph.graph import Graph
@@ -149,12 +149,20 @@ class Attend:
 Instruction = RowProgram | Matmul | Attend
 
 
+class HiddenState(NamedTuple):
+    """The final hidden state is norm(source). No buffer has it, since the norm is fused into the head."""
+
+    source: Slice  # It lasts to the end of the program.
+    norm: Norm | None
+
+
 @dataclass(frozen=True)
 class Program:
     """A lowered model."""
 
     instructions: tuple[Instruction, ...]
     logits: Buffer  # Its rows are samples, and it holds nothing else.
+    hidden: HiddenState
     cache: CacheShape
     graph: Graph  # It computes the same logits from the same tensors, and lists their shapes.
 

@@ -16,8 +16,11 @@ from gptserve_model.graph.operations import Node, matrices_of
 
 
 def use_counts(graph: Graph) -> Counter[int]:
-    """How often each node is an input. One that is used once can be changed for its reader's sake."""
-    return Counter(source for node in graph.nodes for source in node.inputs)
+    """How often each node is read. One that is used once can be changed for its reader's sake.
+
+    Embeddings read the final hidden state.
+    """
+    return Counter([graph.hidden, *(source for node in graph.nodes for source in node.inputs)])
 
 
 def builder_for(graph: Graph, store: TensorStore) -> GraphBuilder:
@@ -27,14 +30,11 @@ def builder_for(graph: Graph, store: TensorStore) -> GraphBuilder:
 
 
 def rewrite(graph: Graph, builder: GraphBuilder, add: Callable[[int, Node], int]) -> Graph:
-    """Give `add` each node's old index and the node with its new inputs. It returns the new index.
-
-    Only the logits are kept, so they stand for the final hidden state too.
-    """
+    """Give `add` each node's old index and the node with its new inputs. It returns the new index."""
     moved: list[int] = []
     for index, node in enumerate(graph.nodes):
         moved.append(add(index, replace(node, inputs=tuple(moved[source] for source in node.inputs))))
-    return builder.finish(moved[graph.logits], moved[graph.logits])
+    return builder.finish(moved[graph.logits], moved[graph.hidden])
 
 
 def with_rows(node: AnyLinear, rows: NDArray[np.int64], store: TensorStore) -> AnyLinear:

@@ -86,6 +86,9 @@ class ModuleRunner:
             sampled += map(sample, logits, chunk.specs)
         return sampled
 
+    def hidden_states(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        raise GptserveError("a module shows only its logits")
+
     def make_draft(self) -> None:
         return None
 

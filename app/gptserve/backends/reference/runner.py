@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -72,31 +73,19 @@ class ReferenceRunner:
 
     @torch.inference_mode()
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
-        torch.set_num_threads(self._threads)
-        tokens: list[int] = []
-        positions: list[int] = []
-        picked: list[int] = []
-        sequences = []
-        for chunk in chunks:
-            known = torch.arange(chunk.position + len(chunk.tokens))
-            slots = torch.tensor(chunk.blocks)[known // BLOCK_SIZE] * BLOCK_SIZE + known % BLOCK_SIZE
-            rows = slice(len(tokens), len(tokens) + len(chunk.tokens))
-            sequences.append(PagedSequence(rows, slots.to(self.pool.device)))
-            tokens += chunk.tokens
-            positions += range(chunk.position, len(known))
-            picked += range(len(tokens) - len(chunk.specs), len(tokens))
-
-        def ids(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int64, device=self.pool.device)
-
-        interpreter = PagedInterpreter(
-            self._graph, self._weights, ids(tokens), ids(positions),
-            cache=self._cache, layer_pools=self._layer_pools, lag_pool=self._lag_pool, sequences=sequences,
-        )  # fmt: skip
-        (logits,) = interpreter.logits_at([ids(picked)])
+        ends = accumulate(len(chunk.tokens) for chunk in chunks)
+        picked = [
+            row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - len(chunk.specs), end)
+        ]
+        (logits,) = self._interpreter(chunks).logits_at([self._ids(picked)])
         self._logits = logits.float().cpu()
         specs = [spec for chunk in chunks for spec in chunk.specs]
         return [sample(row, spec) for row, spec in zip(self._logits, specs, strict=True)]
+
+    @torch.inference_mode()
+    def hidden_states(self, chunks: Sequence[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        (states,) = self._interpreter(chunks).run([self._graph.hidden])
+        return states[self._ids(rows)].float().cpu().numpy()
 
     def make_draft(self) -> None:
         return None
@@ -109,6 +98,26 @@ class ReferenceRunner:
 
     def close(self) -> None:
         """There are no threads to stop."""
+
+    def _interpreter(self, chunks: Sequence[Chunk]) -> PagedInterpreter:
+        torch.set_num_threads(self._threads)
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences = []
+        for chunk in chunks:
+            known = torch.arange(chunk.position + len(chunk.tokens))
+            slots = torch.tensor(chunk.blocks)[known // BLOCK_SIZE] * BLOCK_SIZE + known % BLOCK_SIZE
+            rows = slice(len(tokens), len(tokens) + len(chunk.tokens))
+            sequences.append(PagedSequence(rows, slots.to(self.pool.device)))
+            tokens += chunk.tokens
+            positions += range(chunk.position, len(known))
+        return PagedInterpreter(
+            self._graph, self._weights, self._ids(tokens), self._ids(positions),
+            cache=self._cache, layer_pools=self._layer_pools, lag_pool=self._lag_pool, sequences=sequences,
+        )  # fmt: skip
+
+    def _ids(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.pool.device)
 
 
 def sample(raw: Tensor, spec: SampleSpec) -> SampledToken:

@@ -11,6 +11,7 @@ from itertools import islice
 
 from gptserve.backends.interface import NO_TOKEN, Capacity, SampledToken
 from gptserve.engine.decoding.output_processor import OutputProcessor
+from gptserve.engine.errors import UnavailableError
 from gptserve.engine.plan import Lookahead, Plan, PlanEntry
 from gptserve.engine.request import Request
 from gptserve.engine.results import Delta, Output, is_last
@@ -119,8 +120,12 @@ class Scheduler:
         self._learn_speed(plan, seconds)
 
         entries, jobs = [], []
+        outputs: list[tuple[Request, Output]] = []
         for entry, result in zip(plan.entries, results, strict=True):
             if entry.is_void:
+                continue
+            if entry.hidden_states is not None:
+                outputs += self._commit_embedding(entry)
                 continue
             if entry.looks_ahead and NO_TOKEN in [one.token for one in result]:
                 # The logits that are not finite may be past the answer's end, or may come from a wrong guess
@@ -136,7 +141,6 @@ class Scheduler:
             entries.append(entry)
             jobs.append((entry.request.answer, result[: entry.scored], new_tokens))
 
-        outputs = []
         for entry, output in zip(entries, self._output_processor.process(jobs), strict=True):
             if output is None:
                 self._advance(entry, [])
@@ -168,6 +172,20 @@ class Scheduler:
                 if lookahead.propose(entries, should_stop):
                     return Plan(entries, lookahead)
         return Plan(entries)
+
+    def _commit_embedding(self, entry: PlanEntry) -> list[tuple[Request, Output]]:
+        request, states = entry.request, entry.hidden_states
+        assert request.embedding and states is not None
+        output: Output | None
+        if isinstance(states, UnavailableError):
+            output = states
+        else:
+            self._advance(entry, [])
+            output = request.embedding.pool(states)
+        if output is None:
+            return []
+        self.remove(request)
+        return [(request, output)]
 
     def _advance(self, entry: PlanEntry, new_tokens: list[int]) -> None:
         request = entry.request
@@ -266,6 +284,8 @@ class Scheduler:
             if not span:
                 continue
             without_logits = request.first_logits_index - request.window_start - span.start
+            if request.embedding:
+                without_logits = len(span) - 1  # It takes none of the spare rows.
             count = min(len(span), budget, without_logits + 1 + spare_samples)
             count = self.kv_cache.fit(request, span.start, count)
             spare_samples -= max(0, count - without_logits - 1)

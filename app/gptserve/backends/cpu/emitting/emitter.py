@@ -80,7 +80,9 @@ class _Emitter:
                 case _:
                     assert_never(instruction)
         logits = self._buffers.of(self._program.logits.whole)
-        self._add(Kind.SAMPLING, SAMPLING, logits.fields("source") | {"size": logits.width}, True)
+        self._close_row_program()
+        if logits.kind == "samples":  # A program without its head samples nothing.
+            self._add(Kind.SAMPLING, SAMPLING, logits.fields("source") | {"size": logits.width}, True)
         return Table(as_records(ENTRY, self._entries), logits, self._inputs, self._weights, self._arena)
 
     def _matmul(self, matmul: Matmul) -> None:
