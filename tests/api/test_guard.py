@@ -8,8 +8,10 @@ import openai
 import pytest
 from pydantic import ValidationError
 
+from gptserve.api.app import create_app
 from gptserve.api.settings import ServerSettings
 from gptserve.api.variables import read_variables
+from gptserve.hosting.catalog import Catalog
 from tests.support.clients import MODEL, connect
 from tests.support.running import serving
 
@@ -40,18 +42,24 @@ def test_the_defaults_are_loopback_and_no_cors(client):
         assert not [name for name in response.headers if name.startswith("access-control")]
 
 
-def test_a_key_guards_everything_but_health_and_the_playgrounds_files(locked):
+def test_a_key_guards_everything_but_health_and_the_pages(locked):
     paths = locked.get("/openapi.json", headers={"Authorization": f"Bearer {KEY}"}).json()["paths"]
     routes = [(method, re.sub("{.*}", "x", path)) for path in paths for method in paths[path]]
-    routes += [("get", path) for path in ("/docs", "/openapi.json", "/nowhere", "/playground/..%2fapp.py")]
-    routes += [("get", path) for path in ("/", "/playground/main.js")]
+    routes += [("get", path) for path in ("/nowhere", "/playground/..%2fapp.py", "/docs/..%2fcore.py")]
+    public = ["/health", "/", "/playground/main.js", "/docs", "/docs/swagger-ui.css", "/openapi.json"]
+    routes += [("get", path) for path in public]
     statuses = {path: locked.request(method, path).status_code for method, path in routes}
     assert {"/metrics", "/generate", "/v1/models"} < statuses.keys()
-    assert {path: status for path, status in statuses.items() if status != 401} == {
-        "/health": 200,
-        "/": 200,
-        "/playground/main.js": 200,
-    }
+    assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(public, 200)
+
+
+def test_the_public_document_marks_what_needs_the_key_and_tells_nothing_more(client, locked):
+    document = locked.get("/openapi.json").json()
+    assert document["components"].pop("securitySchemes") == {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            assert operation.pop("security", None) == (None if path == "/health" else [{"key": []}])
+    assert document == client.get("/openapi.json").json() == create_app(Catalog(), ServerSettings()).openapi()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from gptserve.api.middleware.guard import Guard
 from gptserve.api.middleware.load_shedding import LoadShedding
 from gptserve.api.middleware.release import ReleaseResources
 from gptserve.api.observability.metrics import Metrics
+from gptserve.api.openapi import declare_key
 from gptserve.api.routes import ROUTERS, playground
 from gptserve.api.settings import ServerSettings
 from gptserve.api.streaming.event_stream import keep_events_out_of_the_log
@@ -27,7 +28,8 @@ from gptserve.version import VERSION
 # A trace would hold the query string, and so the prompt of `GET /generate`.
 NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False)
 PROBE_PATHS = frozenset(["/health", "/metrics"])
-PUBLIC_PATHS = frozenset(["/health", *playground.PATHS])
+# But for /health, these are the same on every server of a version: they tell nothing of its models or users.
+PUBLIC_PATHS = frozenset(["/health", "/openapi.json", *playground.PATHS])
 
 
 def create_app(catalog: Catalog, settings: ServerSettings) -> Application:
@@ -40,8 +42,16 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> Application:
 
     keep_events_out_of_the_log()
     app = Application(
-        title="gptserve", version=VERSION, lifespan=lifespan, redoc_url=None, telemetry=NO_TELEMETRY
+        title="gptserve",
+        version=VERSION,
+        lifespan=lifespan,
+        docs_url=None,  # FastAPI's own pages load their scripts from another host.
+        redoc_url=None,
+        servers=[{"url": "."}],  # A relative address also holds behind a proxy's prefix.
+        telemetry=NO_TELEMETRY,
     )
+    if settings.api_key:
+        declare_key(app, PUBLIC_PATHS)
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, error_response)

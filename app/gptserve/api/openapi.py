@@ -1,8 +1,9 @@
-"""The parts of the OpenAPI document that FastAPI cannot infer, because routes read their own bodies."""
+"""The parts of the OpenAPI document that FastAPI cannot infer, since it reads no body and checks no key."""
 
 import json
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
 
 from gptserve.api.errors import ErrorBody
@@ -24,3 +25,18 @@ def body_schema(kind: type[BaseModel], example: object = PROMPT_EXAMPLE) -> dict
 
     content = {"schema": json.loads(json.dumps(schema), object_hook=resolve), "example": example}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
+
+
+def declare_key(app: FastAPI, public_paths: frozenset[str]) -> None:
+    """Have the document say which routes need the API key, which gives `/docs` its Authorize button."""
+    inferred = app.openapi
+
+    def with_key() -> dict[str, Any]:
+        document = inferred()
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path in document["paths"].keys() - public_paths:
+            for operation in document["paths"][path].values():
+                operation["security"] = [{"key": []}]
+        return document
+
+    app.openapi = with_key  # type: ignore[method-assign]  # FastAPI documents this way to extend it.

@@ -66,7 +66,7 @@ class Guard:
     def _check_site(self, method: str, path: str, headers: Headers) -> None:
         site = headers.get("sec-fetch-site")
         origin = headers.get("origin")
-        if "*" in self._origins or origin in self._origins or (method, path) == ("GET", "/docs"):
+        if "*" in self._origins or origin in self._origins:
             return
         if site is not None:
             own = site in ("same-origin", "none")
