@@ -1,161 +1,183 @@
-// The page's controls, and one run from request to statistics.
+// The page's actions: running, stopping, clearing, and changing the mode or the model.
 
-import { asCurl, call, events } from "./client.js";
-import { showMap } from "./heatmap.js";
-import { addTokens, addTurn, clear } from "./transcript.js";
+import { refreshAttention } from "./attention.js";
+import { copyCurl } from "./curl.js";
+import { $, announce, setAvailable } from "./dom.js";
+import { isInHistory, newExchange } from "./exchange.js";
+import { generate } from "./generation.js";
+import { currentModel, refreshModels, watchModels } from "./models.js";
+import { clearNotice, showError } from "./notices.js";
+import { caveats } from "./remarks.js";
+import { chatting, saveSession, session, thread } from "./session.js";
+import { checkSettings, readSettings, showSettings } from "./settings.js";
+import { showExchanges, update } from "./transcript.js";
 
-const ALTERNATIVES = 5;
-const MAPPED_TOKENS = 48;
-const $ = (id) => document.getElementById(id);
-const form = $("form");
-let models = [];
-let messages = [];
-let lastText = "";
-let running = null;
-
-const model = () => models.find(({ id }) => id === $("model").value);
-const chatting = () => form.elements.mode.value === "chat";
-
-// Shows what goes wrong in `action`, except being stopped.
-const reported = (action) => async (event) => {
-  try {
-    await action(event);
-  } catch (error) {
-    if (error.name !== "AbortError") Object.assign($("error"), { hidden: false, textContent: error.message });
-  }
+const EXAMPLE_PROMPT = "ROMEO:";
+const WORDING = {
+  text: { run: "Generate", key: "Ctrl+Enter", placeholder: "Text for the model to continue" },
+  chat: { run: "Send", key: "Enter", placeholder: "Message" },
 };
+const prompt = $("prompt");
+let running = null; // It is {exchange, controller} while an answer streams.
 
-function request() {
-  const given = [...form.querySelectorAll("aside input[name]")].filter((input) => input.value !== "");
-  const options = Object.fromEntries(given.map((input) => [input.name, Number(input.value)]));
-  const body = { model: $("model").value, ...options, stream: true };
-  if (!chatting()) return ["generate", { prompt: $("prompt").value, ...body }];
-  return ["v1/chat/completions", { messages: [...messages, { role: "user", content: $("prompt").value }], ...body }];
+const hasPrompt = () => !chatting() || prompt.value.trim() !== ""; // A text may start from nothing.
+const exchangeFor = (text) => newExchange(session.mode, currentModel(), text, readSettings());
+
+// Whether a request can be made. If not, the user is shown why.
+function isReady() {
+  if (!currentModel()) refreshModels();
+  return Boolean(currentModel()) && checkSettings();
 }
 
-// An event of either route, in the form of /generate's.
-function native(event) {
-  if (!event.choices) return event;
-  const [{ delta, logprobs }] = event.choices;
-  const scored = logprobs.content.map((entry) => ({ ...entry, top: entry.top_logprobs }));
-  return { text: delta.content, logprobs: scored, seed: event.seed };
+function submit() {
+  if (running || !isReady() || !hasPrompt()) return;
+  const text = prompt.value;
+  if (!chatting()) return run(text, []);
+  setDraft("");
+  const { exchanges } = thread();
+  const last = exchanges.at(-1);
+  const asksAgain = last?.prompt === text && !isInHistory(last);
+  run(text, asksAgain ? exchanges.slice(0, -1) : exchanges);
 }
 
-async function run(event) {
-  event.preventDefault();
-  if (running) return;
-  const [path, body] = request();
-  const [chat, prompt, sent] = [chatting(), $("prompt").value, performance.now()];
-  const scoring = chat ? { logprobs: true, top_logprobs: ALTERNATIVES } : { logprobs: ALTERNATIVES };
-  let [turn, answer, count, first] = [null, "", 0, 0];
-  setRunning(new AbortController());
-  $("error").hidden = true;
+function retry() {
+  const { exchanges } = thread();
+  if (running || !exchanges.length || !isReady()) return;
+  const last = exchanges.at(-1);
+  if (last.ending === "failed" && prompt.value === last.prompt) setDraft("");
+  run(last.prompt, exchanges.slice(0, -1));
+}
+
+async function run(text, earlier) {
+  const before = thread().exchanges;
+  const exchange = exchangeFor(text);
+  const controller = new AbortController();
+  running = { exchange, controller };
+  thread().exchanges = [...earlier, exchange];
+  clearNotice();
+  showThread();
+  $("workspace").scrollIntoView({ block: "nearest" });
+  announce("Generating.");
   try {
-    for await (const part of events(path, { ...body, ...scoring }, running.signal)) {
-      const { text, logprobs, seed } = native(part);
-      if (!turn) [turn, first] = [beginAnswer(chat, prompt), performance.now() - sent];
-      addTokens(turn, text, logprobs);
-      [answer, count] = [answer + text, count + logprobs.length];
-      const rate = Math.round((1000 * count) / (performance.now() - sent)).toLocaleString();
-      const facts = [`${count} tokens`, `${rate} tokens/s`, `first token in ${first.toFixed(0)} ms`];
-      $("stats").textContent = [...facts, ...(seed === undefined ? [] : [`seed ${seed}`])].join(" · ");
-    }
-  } finally {
-    setRunning(null);
-    if (turn && chat) messages = [...body.messages, { role: "assistant", content: answer }];
-    if (turn) lastText = chat ? answer : prompt + answer;
+    await generate(exchange, earlier, controller.signal, (pieces) => update(exchange, pieces));
+    finish();
+    announce(`${exchange.text} ${caveats(exchange)}`);
+  } catch (error) {
+    if (!controller.signal.aborted) fail(error, before);
   }
-  await drawAttention();
 }
 
-function beginAnswer(chat, prompt) {
-  if (!chat) {
-    clear();
-    return addTurn("text", prompt);
+// The question goes back into its box. A request that got no answer at all leaves the output as it was `before`.
+function fail(error, before) {
+  const { exchange } = running;
+  exchange.ending = "failed";
+  if (chatting() && !prompt.value) setDraft(exchange.prompt);
+  const isQuestionKept = !chatting() || prompt.value === exchange.prompt;
+  if (!exchange.pieces.length && isQuestionKept) {
+    thread().exchanges = before;
+    showExchanges(before);
   }
-  addTurn("user", prompt);
-  $("prompt").value = "";
-  return addTurn("assistant");
+  finish();
+  showError(error);
+  if (error.code === "model_not_found") refreshModels();
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("run").disabled = Boolean(running);
-  $("stop").disabled = !running;
+function finish() {
+  update(running.exchange);
+  running = null;
+  showButtons();
+  refreshAttention();
+  saveSession();
+}
+
+function stop() {
+  if (!running) return;
+  running.controller.abort();
+  running.exchange.ending ??= "stopped";
+  finish();
+  announce("Stopped.");
+}
+
+function clear() {
+  stop();
+  thread().exchanges = [];
+  clearNotice();
+  showThread();
+  announce("Cleared.");
+}
+
+function setDraft(text) {
+  prompt.value = thread().draft = text;
+  showButtons();
+}
+
+function setMode(mode) {
+  if (mode !== session.mode) stop();
+  session.mode = mode;
+  const model = currentModel();
+  const wording = WORDING[mode];
+  $(`${mode}-mode`).checked = true;
+  $("workspace").dataset.mode = mode;
+  $("run").textContent = wording.run;
+  $("run-key").textContent = wording.key;
+  prompt.placeholder = wording.placeholder;
+  prompt.value = thread().draft ?? (model && !model.chat ? EXAMPLE_PROMPT : "");
+  showSettings(model);
+  showThread();
+}
+
+function showThread() {
+  showExchanges(thread().exchanges);
+  showButtons();
+  refreshAttention();
+}
+
+function showButtons() {
+  setAvailable($("run"), !running && hasPrompt());
+  setAvailable($("stop"), Boolean(running));
+  setAvailable($("retry"), !running && thread().exchanges.length > 0);
+  $("retry").hidden = !chatting();
   $("output").setAttribute("aria-busy", Boolean(running));
 }
 
-function reset() {
-  running?.abort();
-  clear();
-  [messages, lastText, $("stats").textContent] = [[], "", ""];
+function modelChanged(isAnother) {
+  const model = currentModel();
+  if (!model) return refreshAttention();
+  if (isAnother) stop();
+  $("chat-mode").disabled = !model.chat;
+  $("chat-mode").parentElement.title = model.chat ? "" : "This model has no chat template.";
+  if (!model.chat) setMode("text");
+  else setMode(isAnother ? "chat" : session.mode);
 }
 
-async function drawAttention() {
-  if (!$("attention").open || !model().layers || !$("layer").checkValidity() || !$("head").checkValidity()) return;
-  const { id, context } = model();
-  const { tokens } = await (await call("tokenize", { model: id, prompt: lastText || $("prompt").value })).json();
-  const prompt = tokens.length ? tokens.slice(0, Math.min(MAPPED_TOKENS, context)) : "";
-  const choice = { layers: [Number($("layer").value)], heads: [Number($("head").value)] };
-  const map = await (await call("attention", { model: id, prompt, ...choice })).json();
-  showMap(map.tokens, map.attention[0][0]);
+function handleKey(event) {
+  if (event.isComposing) return; // The key belongs to an input method.
+  if (event.key === "Escape") stop();
+  if (event.key !== "Enter" || event.target === $("key")) return;
+  // A touch keyboard has no Shift+Enter, so there Enter stays a line break.
+  const sendsMessage = chatting() && event.target === prompt && !event.shiftKey && matchMedia("(hover: hover)").matches;
+  if (!(event.ctrlKey || event.metaKey || sendsMessage)) return;
+  event.preventDefault();
+  submit();
 }
 
-async function listModels() {
-  const chosen = $("model").value;
-  models = (await (await call("v1/models")).json()).data;
-  const ids = models.map(({ id }) => id);
-  if (ids.join("\n") === [...$("model").options].map(({ value }) => value).join("\n")) return;
-  $("model").replaceChildren(...ids.map((id) => new Option(id, id, false, id === chosen)));
-  describeModel();
-}
-
-function describeModel() {
-  if (!model()) return;
-  const { layers, heads, context, chat } = model();
-  const sizes = layers ? `${layers} layers · ${heads} heads · ` : "";
-  $("about").textContent = `${sizes}context ${context.toLocaleString()}`;
-  $("attention").hidden = !layers; // A model may have no attention, or none that its backend can show.
-  for (const [input, count] of [[$("layer"), layers], [$("head"), heads]]) {
-    Object.assign(input, { max: count - 1, value: Math.max(0, Math.min(input.value, count - 1)) });
-  }
-  $("chat-mode").disabled = !chat;
-  $("chat-mode").parentElement.title = chat ? "" : "This model has no chat template.";
-  if (!chat) form.elements.mode.value = "text";
-}
-
-async function copyCurl() {
-  const command = asCurl(...request());
-  if (!navigator.clipboard) return window.prompt("Copy this command:", command); // plain HTTP from another host
-  await navigator.clipboard.writeText(command);
-  $("curl").textContent = "Copied";
-  setTimeout(() => ($("curl").textContent = "Copy as curl"), 1500);
-}
-
-function showValues() {
-  for (const label of form.querySelectorAll("label:has(output)")) {
-    label.querySelector("output").value = label.querySelector("input").value;
-  }
-}
-
-form.addEventListener("submit", reported(run));
-form.addEventListener("input", showValues);
-form.querySelector(".tabs").addEventListener("change", reset);
-$("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", reset);
-$("curl").addEventListener("click", reported(copyCurl));
-$("model").addEventListener("change", describeModel);
-$("model").addEventListener("change", reset);
-$("attention").addEventListener("toggle", reported(drawAttention));
-$("attention").addEventListener("change", reported(drawAttention));
-$("key").addEventListener("change", reported(() => {
-  $("error").hidden = true;
-  return listModels();
-}));
-window.addEventListener("focus", reported(listModels)); // a checkpoint may have appeared meanwhile
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+$("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  submit();
 });
-showValues();
-reported(listModels)();
+prompt.addEventListener("input", () => {
+  thread().draft = prompt.value;
+  showButtons();
+});
+$("modes").addEventListener("change", ({ target }) => setMode(target.value));
+$("stop").addEventListener("click", stop);
+$("retry").addEventListener("click", retry);
+$("clear").addEventListener("click", clear);
+$("curl").addEventListener("click", () => isReady() && copyCurl(hasPrompt() ? exchangeFor(prompt.value) : null));
+document.addEventListener("keydown", handleKey);
+window.addEventListener("pagehide", () => {
+  stop();
+  saveSession();
+});
+setMode(session.mode);
+watchModels(modelChanged);
