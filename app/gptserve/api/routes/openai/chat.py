@@ -71,7 +71,7 @@ class ChatDialect(OpenAiDialect):
 
     def _token(self, one: Alternative) -> dict[str, object]:
         piece = self._tokenizer.piece(one.id) if self._tokenizer else b""
-        return {"token": one.token, "logprob": one.logprob, "bytes": list(piece) or None}
+        return {"id": one.id, "token": one.token, "logprob": one.logprob, "bytes": list(piece) or None}
 
 
 @router.post("/chat/completions", openapi_extra=body_schema(ChatBody, EXAMPLE))
