@@ -1,4 +1,4 @@
-"""Who may use a server. test_playground.py tries the same from a real browser."""
+"""Who may use a server. browser/test_playground.py tries the same from a real browser."""
 
 import json
 import re

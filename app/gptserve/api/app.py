@@ -47,7 +47,6 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> Application:
         lifespan=lifespan,
         docs_url=None,  # FastAPI's own pages load their scripts from another host.
         redoc_url=None,
-        servers=[{"url": "."}],  # A relative address also holds behind a proxy's prefix.
         telemetry=NO_TELEMETRY,
     )
     if settings.api_key:

@@ -20,11 +20,20 @@ def open_generate(page):
 
 def expect_answer(operation, part):
     operation.get_by_role("button", name="Execute").click()
-    expect(operation.locator(".live-responses-table")).to_contain_text(part)
+    expect(operation.locator(".live-responses-table")).to_contain_text(part, timeout=30_000)
 
 
-def test_it_sends_a_request(visit, client):
-    page = visit(client, "/docs")
+def test_it_sends_a_request_even_behind_a_proxys_prefix(visit, client):
+    def proxy(route):
+        before, prefix, path = route.request.url.partition("/llm/")
+        if prefix:
+            route.continue_(url=f"{before}/{path}")
+        else:
+            route.abort()
+
+    page = visit(client, "/health")
+    page.route("**/*", proxy)
+    page.goto(str(client.base_url.join("/llm/docs")))
     expect_answer(open_generate(page), '"text": "<script>"')
     expect(page.get_by_role("button", name="Authorize")).to_have_count(0)
 

@@ -168,9 +168,12 @@ def test_the_key_is_asked_for_and_enter_uses_it(visit, locked):
 
 
 def regain_focus(page):
-    """Playwright pretends that every page has the focus. Ending that pretence takes the focus for real."""
-    devtools = page.context.new_cdp_session(page)
-    page.evaluate("window.dispatchEvent(new Event('focus'))")
+    """Playwright pretends that every page has the focus. Without that pretence, another tab takes it."""
+    page.context.new_cdp_session(page).send("Emulation.setFocusEmulationEnabled", {"enabled": False})
+    with page.context.new_page() as other:
+        other.bring_to_front()
+        wait_until(lambda: not page.evaluate("document.hasFocus()"))
+        page.bring_to_front()
 
 
 def test_the_models_refresh_when_the_page_regains_focus(chat, catalog, add_model):

@@ -41,7 +41,7 @@ function say(text) {
 function coverage(mapped, all) {
   const tokens = counted(all, "token");
   const what = mapped < all ? `The last ${mapped} of ${tokens}, read without the earlier ones.` : `All ${tokens}.`;
-  return `${what} Each row shows where one token looks.`;
+  return `${what} Each row shows where one token looks. A long map scrolls.`;
 }
 
 // The field is set to the nearest value that the model has.

@@ -7,8 +7,12 @@ const followTheme = () => document.documentElement.classList.toggle("dark-mode",
 dark.addEventListener("change", followTheme);
 followTheme();
 
+// Only the browser knows the server's address, which may have a proxy's prefix.
+const servers = [{ url: new URL(".", location).href.slice(0, -1) }];
+const description = await (await fetch("openapi.json")).json();
+
 const swagger = SwaggerUIBundle({
-  url: new URL("openapi.json", location).href,
+  spec: { ...description, servers },
   dom_id: "#swagger",
   deepLinking: true,
   tryItOutEnabled: true,

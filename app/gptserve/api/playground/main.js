@@ -6,7 +6,7 @@ import { $, announce, setAvailable } from "./dom.js";
 import { isInHistory, newExchange } from "./exchange.js";
 import { generate } from "./generation.js";
 import { currentModel, refreshModels, watchModels } from "./models.js";
-import { clearNotice, showError } from "./notices.js";
+import { clearNotice, keyAccepted, showError } from "./notices.js";
 import { caveats } from "./remarks.js";
 import { chatting, saveSession, session, thread } from "./session.js";
 import { checkSettings, readSettings, showSettings } from "./settings.js";
@@ -61,6 +61,7 @@ async function run(text, earlier) {
   try {
     await generate(exchange, earlier, controller.signal, (pieces) => update(exchange, pieces));
     finish();
+    keyAccepted();
     announce(`${exchange.text} ${caveats(exchange)}`);
   } catch (error) {
     if (!controller.signal.aborted) fail(error, before);
@@ -79,7 +80,8 @@ function fail(error, before) {
   }
   finish();
   showError(error);
-  if (error.code === "model_not_found") refreshModels();
+  // The model may have been removed, or the server may be stopping.
+  if (["model_not_found", "unavailable"].includes(error.code)) refreshModels();
 }
 
 function finish() {
@@ -103,6 +105,7 @@ function clear() {
   thread().exchanges = [];
   clearNotice();
   showThread();
+  saveSession();
   announce("Cleared.");
 }
 

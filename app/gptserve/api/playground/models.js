@@ -15,7 +15,7 @@ let onChange = null;
 
 export const currentModel = () => models.find(({ id }) => id === session.model);
 
-// Calls `listener` when the chosen model or its description changes, and tells it whether it is another model.
+// Calls `listener` when the chosen model changes or comes back, and tells it whether it is another model.
 export function watchModels(listener) {
   onChange = listener;
   refreshModels();
@@ -27,9 +27,11 @@ export async function refreshModels() {
   try {
     const { data } = await call("v1/models", null, mine.signal);
     keyAccepted();
+    const wasAway = isServerAway();
     if (!data.length) showNotice("The server has no model yet.", true);
-    else if (isServerAway()) clearNotice();
+    else if (wasAway) clearNotice();
     if (JSON.stringify(data) !== JSON.stringify(models)) showList(data);
+    else if (wasAway && data.length) onChange(false);
   } catch (error) {
     showError(error);
   } finally {

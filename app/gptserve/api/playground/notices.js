@@ -12,7 +12,7 @@ export function showError(error) {
   if (error.name === "AbortError") return;
   if (error.code === "unauthorized") askForKey();
   else if (error.code === "context_length_exceeded") showNotice(TOO_LONG);
-  else showNotice(error.message, error instanceof Disconnection || error.code === "unavailable");
+  else showNotice(error.message, error instanceof Disconnection);
 }
 
 // A notice `aboutServer` lasts only until the server serves again.
