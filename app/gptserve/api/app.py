@@ -67,7 +67,7 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> Application:
             allow_origins=settings.cors_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Request-ID", "Retry-After"],
+            expose_headers=["X-Request-ID", "Request-ID", "Retry-After"],
         )
     app.add_middleware(AccessLog, quiet_paths=PROBE_PATHS)
     return app

@@ -1,11 +1,13 @@
-"""One JSON shape for every error, and the status that each kind gets."""
+"""The JSON shape of an error, OpenAI's or Anthropic's, and the status that each kind gets."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
+from typing import Literal
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from gptserve.api.app_state import app_state
 from gptserve.engine.errors import (
@@ -32,9 +34,27 @@ class Problem:
 
 @dataclass(frozen=True)
 class ErrorBody:
-    """The body of every error response, and the last event of a stream that fails."""
+    """The body of an error response, and the last event of a stream that fails."""
 
     error: Problem
+
+
+@dataclass(frozen=True)
+class AnthropicErrorBody:
+    """The same for Anthropic's clients, with their names for the problem's type."""
+
+    type: Literal["error"]
+    error: Problem
+
+
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "api_error",
+}
 
 
 # The first kind that matches counts, so a subclass comes before its base.
@@ -65,6 +85,21 @@ def _openai_type(status: int) -> str:
     return "rate_limit_error" if status == 429 else "invalid_request_error"
 
 
+def in_anthropics_shape(status: int, body: ErrorBody) -> AnthropicErrorBody:
+    problem = replace(body.error, type=ANTHROPIC_TYPES.get(status, "invalid_request_error"))
+    if problem.code == "context_length_exceeded":  # Anthropic has no codes, so clients look for its words.
+        problem = replace(problem, message=f"prompt is too long: {problem.message}")
+    return AnthropicErrorBody("error", problem)
+
+
+def speaks_anthropic(scope: Scope) -> bool:
+    """Whether a request is for Anthropic's routes, or from a client of Anthropic's for any other."""
+    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path.startswith("/v1/messages") or any(
+        name == b"anthropic-version" for name, _ in scope["headers"]
+    )
+
+
 async def error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         route = f"{http.method} {http.scope['path']!a:.200}"
@@ -74,4 +109,5 @@ async def error_response(http: Request, error: Exception) -> Response:
     headers = getattr(error, "headers", None)
     if status == 429:
         headers = {"Retry-After": str(app_state(http.scope).backoff.seconds())}
-    return Response(to_json(body), status, headers, "application/json")
+    shaped = in_anthropics_shape(status, body) if speaks_anthropic(http.scope) else body
+    return Response(to_json(shaped), status, headers, "application/json")

@@ -4,6 +4,7 @@ from ipaddress import ip_address
 
 from fastapi import Request
 
+from gptserve.api.intake.keys import given_keys
 from gptserve.api.settings import ServerSettings
 
 
@@ -11,7 +12,7 @@ def cache_scope(http: Request, settings: ServerSettings) -> list[str]:
     """What two requests must have in common, besides the fields that they chose themselves."""
     if settings.cache_scope == "server":
         return []
-    key = http.headers.get("authorization", "").partition(" ")[2].strip()
+    key = "\n".join(sorted(given_keys(http.headers, any_scheme=True)))
     return [key] if settings.cache_scope == "key" else [key, *_client_addresses(http, settings)]
 
 

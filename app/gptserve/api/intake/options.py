@@ -17,6 +17,11 @@ class ServedFields(RequestOptions):
     safety_identifier: str = Field("", description="OpenAI's newer name for user.")
 
     @property
+    def cache_keys(self) -> list[Any]:
+        """What the client chose to scope the prefix cache by."""
+        return [self.cache_salt, self.prompt_cache_key, self.user, self.safety_identifier]
+
+    @property
     def choices_per_prompt(self) -> int:
         return 1
 

@@ -37,8 +37,7 @@ async def prepare_requests(
     """
     engine.check_queue(1)  # An overloaded server should spend nothing on what it will refuse.
     app = app_state(http.scope)
-    chosen = [body.cache_salt, body.prompt_cache_key, body.user, body.safety_identifier]
-    salt = json.dumps([*chosen, *cache_scope(http, app.settings)])
+    salt = json.dumps([*body.cache_keys, *cache_scope(http, app.settings)])
     job = partial(prepare, engine, body.model_copy(update={"cache_salt": salt}))
     if chat:
         return await app.executors.run_chat(http, engine.model.name, job)

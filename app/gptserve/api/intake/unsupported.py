@@ -99,6 +99,36 @@ ON_TOKENIZE = {
 }
 
 
+def _on_chat_except(names: str) -> dict[str, Unsupported]:
+    return {name: field for name, field in ON_CHAT.items() if name not in names.split()}
+
+
+ON_RESPONSES = _on_chat_except("instructions reasoning tools tool_choice") | {
+    **_fields("previous_response_id conversation", instead="the whole conversation as input"),
+    **_fields("background context_management"),
+    **_fields("messages", instead="input"),
+    **_fields("reasoning_effort thinking", instead="reasoning.effort"),
+}
+IN_AN_ITEM = _fields("namespace tool_calls")
+IN_TEXT = _fields("verbosity", ("medium",))
+IN_REASONING = _fields("mode", ("standard",)) | _fields("experimental")
+IN_CACHE_OPTIONS = _fields("prewarm")
+
+ON_MESSAGES = _on_chat_except("system thinking tools tool_choice") | {
+    **_fields("container mcp_servers context_management compaction thread resumption top_logprobs"),
+    **_fields("logprobs", (), instead="the request to /v1/chat/completions"),
+    **_fields("reasoning_effort reasoning", instead="thinking"),
+    **_fields("max_output_tokens", instead="max_tokens"),
+    **_fields("parallel_tool_calls", (True,), instead="tool_choice.disable_parallel_tool_use"),
+}
+IN_A_TURN = _fields("output_config tool_calls reasoning_content") | _fields("clear_at", ("never",))
+IN_A_BLOCK = _fields("toolset_name") | _fields("status", ("completed", "failed"))
+IN_OUTPUT_CONFIG = _fields("task_budget")
+
+# Both APIs have these beside a function's name.
+IN_A_FUNCTION = _fields("defer_loading async output_schema") | _fields("allowed_callers", (["direct"],))
+
+
 def refuse_unsupported(
     values: Mapping[str, Any], fields: Mapping[str, Unsupported], inside: str | None = None
 ) -> None:

@@ -9,6 +9,7 @@ from http import HTTPMethod
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gptserve.api.app_state import app_state
+from gptserve.api.errors import speaks_anthropic
 from gptserve.api.request_state import request_state
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ class AccessLog:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                if speaks_anthropic(scope):
+                    message["headers"].append((b"request-id", request_id.encode()))
             await send(message)
 
         try:

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gptserve.api.errors import error_response
+from gptserve.api.intake.keys import given_keys
 from gptserve.api.settings import ServerSettings
 
 
@@ -46,10 +47,11 @@ class Guard:
             self._check_site(scope["method"], path, headers)
 
     def _check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        digest = _digest(given.strip().encode("latin-1"))
-        if not (any(hmac.compare_digest(digest, key) for key in self._keys) and scheme.lower() == "bearer"):
-            problem = "the API key is missing or wrong; send it as the header Authorization: Bearer KEY"
+        digests = [_digest(given.encode("latin-1")) for given in given_keys(headers)]
+        if not any(hmac.compare_digest(digest, key) for digest in digests for key in self._keys):
+            problem = (
+                "the API key is missing or wrong; send the header Authorization: Bearer KEY, or x-api-key"
+            )
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 
     def _check_host(self, scope: Scope, headers: Headers) -> None:

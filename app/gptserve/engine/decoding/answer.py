@@ -53,6 +53,11 @@ class Answer:
         """The number of tokens so far."""
         return self.sampler.index
 
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the answer, if one did."""
+        return self._text.matched_stop
+
     def new_text_stream(self, stops: Sequence[str] = ()) -> TextStream:
         """A stream that decodes this answer's tokens from the first on."""
         return TextStream(

@@ -31,6 +31,7 @@ class TextStream:
         self._unstoppable_tokens = min_tokens
         self._stand_ins = _stand_ins(tokenizer, stops) if tokenizer and stops and not keep_special else {}
         self._stops = _shortest([*stops, *map(self._with_stand_ins, stops)])
+        self._given_stops, self._matched = stops, ""
         self._held = ""
         # With no stop string, most tokens need no more than a lookup.
         self._between_characters, self._whole_texts = False, tokenizer.whole_texts if tokenizer else {}
@@ -43,6 +44,11 @@ class TextStream:
     @property
     def inside_character(self) -> bool:
         return bool(self._decoder.getstate()[0])
+
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the text, as it was given."""
+        return next((s for s in self._given_stops if self._matched in (s, self._with_stand_ins(s))), None)
 
     def push(self, token: int) -> str:
         """The text that this token releases."""
@@ -80,7 +86,7 @@ class TextStream:
             if may_stop and index and rest.startswith(stop := stops[index - 1]):
                 end = at + len(stop)
                 if end > len(self._held):  # Otherwise it was complete before `min_tokens` had passed.
-                    self.stopped, self._held = True, ""
+                    self.stopped, self._matched, self._held = True, stop, ""
                     return self._visible(text[: end if self._keep_stop else at])
             if at < safe and index < len(stops) and stops[index].startswith(rest):
                 safe = at

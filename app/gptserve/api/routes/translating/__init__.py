@@ -1,0 +1,1 @@
+"""What the Responses and Messages APIs share: each is translated into chat, and answers in blocks."""
