@@ -17,7 +17,7 @@ from gptserve.api.middleware.guard import Guard
 from gptserve.api.middleware.load_shedding import LoadShedding
 from gptserve.api.middleware.release import ReleaseResources
 from gptserve.api.observability.metrics import Metrics
-from gptserve.api.openapi import declare_key
+from gptserve.api.openapi import complete_document
 from gptserve.api.routes import ROUTERS, playground
 from gptserve.api.settings import ServerSettings
 from gptserve.api.streaming.event_stream import keep_events_out_of_the_log
@@ -49,10 +49,9 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> Application:
         redoc_url=None,
         telemetry=NO_TELEMETRY,
     )
-    if settings.api_key:
-        declare_key(app, PUBLIC_PATHS)
-    for router in ROUTERS:
-        app.include_router(router)
+    complete_document(app, PUBLIC_PATHS if settings.api_key else None)
+    for router in ROUTERS:  # `include_router` would add a layer that each request has to pass through.
+        app.router.routes += router.routes
     app.add_exception_handler(HTTPException, error_response)
     for kind, _, _ in STATUSES:
         app.add_exception_handler(kind, error_response)

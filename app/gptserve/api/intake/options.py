@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from gptserve.engine.options import GenerationOptions, RequestOptions
 
 
 class ServedFields(RequestOptions):
     """Which model a request over HTTP is for, and whose it is."""
+
+    model_config = ConfigDict(defer_build=True)  # A start should not wait for routes that nobody may use.
 
     model: str | None = Field(None, description="The model's name. By default, the first.")
     prompt_cache_key: str = Field("", description="Scopes the prefix cache, as cache_salt does.")

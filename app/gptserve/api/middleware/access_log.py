@@ -68,5 +68,4 @@ def _declared_route(scope: Scope) -> str:
     """The route as it was declared, because the path itself is a client's text."""
     if "route" in scope:
         return str(scope["route"].path)
-    app, path = scope["app"], scope["path"]
-    return path if path in (app.docs_url, app.openapi_url) or path in app.openapi()["paths"] else "other"
+    return next((str(route.path) for route in scope["app"].routes if route.path == scope["path"]), "other")

@@ -48,20 +48,22 @@ async def generate(http: Request) -> Response:
     return await _reply(http, body, stream)
 
 
-def _query_schema() -> dict[str, Any]:
+def _query_parameters() -> list[dict[str, Any]]:
     fields = PromptBody.model_json_schema()["properties"] | {"prompt": {"type": "string"}}
     for name in ("logit_bias", "json_schema"):  # A query can hold an object only as JSON text.
         fields[name] = {"type": "string", "description": fields[name]["description"]}
-    parameters = [
+    return [
         {"name": name, "in": "query", "required": name == "prompt", "schema": schema}
         for name, schema in fields.items()
         if name != "stream"
     ]
-    return {"parameters": parameters}
 
 
 @router.get(
-    "/generate", openapi_extra=_query_schema(), response_class=Response, responses={200: EVENT_STREAM}
+    "/generate",
+    openapi_extra={"parameters": _query_parameters},
+    response_class=Response,
+    responses={200: EVENT_STREAM},
 )
 async def generate_for_event_source(http: Request) -> Response:
     """The same stream, for a browser's EventSource."""

@@ -2,19 +2,16 @@
 
 from fastapi import APIRouter, Request, Response
 
-from gptserve.api.errors import AnthropicErrorBody
 from gptserve.api.intake.body import read_body
 from gptserve.api.intake.preparation import prepare_requests, use_engine
-from gptserve.api.openapi import ERROR_RESPONSES, body_schema
+from gptserve.api.openapi import ANTHROPIC_ERROR_RESPONSES, body_schema
 from gptserve.api.routes.anthropic.body import MessageBody
 from gptserve.api.routes.anthropic.dialect import MessageDialect
 from gptserve.api.routes.translating.body import count_tokens
 from gptserve.api.streaming.reply import Reply
 from gptserve.engine.engine import Engine
 
-router = APIRouter(
-    prefix="/v1", responses={status: {"model": AnthropicErrorBody} for status in ERROR_RESPONSES}
-)
+router = APIRouter(prefix="/v1", responses=ANTHROPIC_ERROR_RESPONSES)
 EXAMPLE = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 100}
 BODY_SCHEMA = body_schema(MessageBody, EXAMPLE)
 
