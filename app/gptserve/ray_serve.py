@@ -13,7 +13,7 @@ from gptserve.api.app import create_app
 from gptserve.api.observability.logs import logging_to
 from gptserve.api.settings import ServerSettings
 from gptserve.api.variables import read_variables
-from gptserve.hosting.startup import open_catalog
+from gptserve.hosting.lineup import open_catalog
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.importing.settings import ImportSettings
 

@@ -14,6 +14,7 @@ from gptserve_model.importing.pretrained.loading import load_pretrained
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
+from gptserve_model.progress import working
 from gptserve_model.sources import Files, PretrainedFolder, find_files, naming
 
 OPTION_PATTERN = re.compile(r"(?<![\w-])--[a-z]")
@@ -35,7 +36,8 @@ def load_files(
     if isinstance(files, PretrainedFolder) or files.kind == "gguf":
         return load_pretrained(files, record, streamed)
     if files.kind == "foreign":
-        return import_checkpoint(files.path, importing, record)
+        with working(f"Importing {files.path.name}"):
+            return import_checkpoint(files.path, importing, record)
     return load_checkpoint(files.path, streamed)
 
 

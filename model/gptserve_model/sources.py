@@ -13,14 +13,15 @@ from typing import Literal
 
 from gptserve_model.errors import GptserveError, ModelError
 from gptserve_model.formats.huggingface.folder import GGUF_SUFFIX, ModelFolder, is_model_folder
-from gptserve_model.formats.huggingface.hub import HUB_NAME, download_first
+from gptserve_model.formats.huggingface.hub import AT_REVISION, HUB_NAME, download_first
 from gptserve_model.formats.kinds import is_checkpoint, is_gguf
 from gptserve_model.importing.settings import ImportSettings, flag
 from gptserve_model.storage.files import settled_stamp
 
 BUNDLED = "shakespeare"
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", GGUF_SUFFIX)
-HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w[\w./-]*\.gguf)")  # These are a repository and its file.
+# These are a repository, its file, and a revision or nothing.
+HUB_GGUF = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)/(\w[\w./-]*\.gguf)((?:{AT_REVISION})?)")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class ModelFile:
 
     @property
     def name(self) -> str:
-        return self.path.stem
+        return location_of(self.hub_name)[-1] if self.hub_name else self.path.stem
 
     @property
     def identity(self) -> str:
@@ -70,6 +71,7 @@ class PretrainedFolder:
 
 
 Files = ModelFile | PretrainedFolder
+Location = tuple[str, ...]  # These are the folders that lead to a model, and then its name.
 
 
 @contextmanager
@@ -85,15 +87,15 @@ def find_files(source: str | PathLike[str] | None, importing: ImportSettings) ->
     """For a hub name, this asks the hub for the newest revision, and fetches all but the weights."""
     name = fspath(source or BUNDLED)
     path = Path(name).expanduser()
-    if path.is_file() and not is_checkpoint(path) and not is_gguf(path):
+    if is_foreign(path):
         return ModelFile("foreign", path)
-    on_hub = HUB_GGUF.fullmatch(name) if isinstance(source, str) and not path.parent.exists() else None
+    on_hub = _gguf_on_hub(source)
     if path.suffix in FILE_SUFFIXES and not path.exists() and not on_hub:
         raise ModelError("there is no such file")
     if given := importing.model_dump(exclude_defaults=True):
         raise ModelError(f"{flag(next(iter(given)))} is only for a checkpoint file that other code saved")
     if on_hub:
-        if not (downloaded := download_first(on_hub[1], [on_hub[2]])):
+        if not (downloaded := download_first(on_hub[1] + on_hub[3], [on_hub[2]])):
             raise ModelError(f"there is no such file, here or in {on_hub[1]} on the Hugging Face hub")
         return ModelFile("gguf", downloaded, name)
     if path.is_file():
@@ -105,6 +107,34 @@ def find_files(source: str | PathLike[str] | None, importing: ImportSettings) ->
     if isinstance(source, str) and HUB_NAME.fullmatch(name):
         return _pretrained(name, name)
     raise ModelError("there is no such file or folder")
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is a file that other code saved."""
+    return path.is_file() and not is_checkpoint(path) and not is_gguf(path)
+
+
+def location_of(source: str | PathLike[str] | None) -> Location:
+    """It ends with the name that `find_files` gives the model. No hub is asked."""
+    name = fspath(source or BUNDLED)
+    path = Path(name).expanduser()
+    if on_hub := _gguf_on_hub(source):
+        *folders, file = f"{on_hub[1]}/{on_hub[2]}".split("/")
+        return (*folders, file.removesuffix(GGUF_SUFFIX) + on_hub[3])
+    if path.is_file():
+        return (*folders_of(path.parent), path.stem)
+    return folders_of(path) if is_model_folder(path) else (name,)
+
+
+def folders_of(path: Path) -> Location:
+    """They begin with an empty name for the root, which no hub name has."""
+    return ("", *path.resolve().parts[1:])
+
+
+def _gguf_on_hub(source: str | PathLike[str] | None) -> re.Match[str] | None:
+    return (
+        HUB_GGUF.fullmatch(source) if isinstance(source, str) and not Path(source).parent.exists() else None
+    )
 
 
 def _pretrained(source: str, name: str) -> PretrainedFolder:

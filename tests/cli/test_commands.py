@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import gptserve
+from gptserve.version import VERSION
 from gptserve_model.devices import usable_cores
 from tests.support.models import DATA
 from tests.support.running import GPTSERVE, server_process
@@ -30,7 +31,13 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--kv-memory" in result.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "numba", "numpy", "fastapi", "pydantic_settings"}
+    assert not imported & {"torch", "numba", "numpy", "fastapi", "pydantic_settings", "rich.console"}
+    access, running = (result.stdout.index(title) for title in ("Address and access:", "Running the model:"))
+    assert access < result.stdout.index("  --port") < running < result.stdout.index("  --dtype")
+
+
+def test_the_version(call):
+    assert call("--version").stdout == f"gptserve {VERSION}\n"
 
 
 def test_serve_and_generate_agree_beside_a_users_own_modules(tmp_path):

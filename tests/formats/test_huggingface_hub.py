@@ -4,7 +4,7 @@ import hashlib
 import json
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
@@ -15,20 +15,31 @@ from huggingface_hub import constants
 
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.loading import read_tokenizer
+from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
+from gptserve_model.sources import find_files
 from tests.support.folders import assert_same_logits, byte_tokenizer, edit_json, save_gguf, save_tiny
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each folder of `server.root` is the repository us/FOLDER, whose revision is a digest of its files."""
+    """Each folder of `server.root` is the repository us/FOLDER, whose revision is a digest of its files.
+
+    A folder FOLDER@BRANCH is a branch of it.
+    """
 
     def do_GET(self):
         name, _, rest = urlparse(self.path).path.partition("/us/")[2].partition("/")
         folder = self.server.root / name
         if not name or not folder.is_dir():
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
-        revision = hashlib.sha1(b"".join(files.values())).hexdigest()
+        asked = rest.split("/")[1] if "/" in rest else "main"
+        for branch in [folder, *self.server.root.glob(f"{name}@*")]:
+            files = {path.name: path.read_bytes() for path in sorted(branch.iterdir())}
+            revision = hashlib.sha1(b"".join(files.values())).hexdigest()
+            if asked in (revision, branch.name.partition("@")[2] or "main"):
+                break
+        else:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if rest.startswith("tree/"):
             tree = [
                 {"type": "file", "path": file, "size": len(files[file]), "oid": revision} for file in files
@@ -148,10 +159,34 @@ def test_a_gguf_file_is_named_after_its_repository(hub, tmp_path):
     (tmp_path / "packed").mkdir()
     theirs = save_gguf(tmp_path / "packed" / "f32.gguf", "F32")
     assert_same_logits(theirs, load_model("us/packed/f32.gguf"))
+    (tmp_path / "packed@v1").mkdir()
+    (tmp_path / "packed@v1" / "f32.gguf").write_bytes(b"GGUF of v1")
+    pinned = find_files("us/packed/f32.gguf@v1", ImportSettings())
+    assert (pinned.name, pinned.path.read_bytes()) == ("f32@v1", b"GGUF of v1")
     with pytest.raises(ModelError, match="no such file, here or in us/packed"):
         load_model("us/packed/q4.gguf")
     with no_network():
         assert_same_logits(theirs, load_model("us/packed/f32.gguf"))
+
+
+def test_a_revision_follows_an_at_sign(hub, tmp_path, monkeypatch):
+    newest, older = (
+        save_tiny("llama", tmp_path / "tiny"),
+        save_tiny("llama", tmp_path / "tiny@refs%2Fpr%2F1", 1),
+    )
+    byte_tokenizer().save_pretrained(tmp_path / "tiny@refs%2Fpr%2F1")
+    commit = find_files("us/tiny@refs/pr/1", ImportSettings()).path.name
+    for network in (nullcontext, no_network):
+        with network():
+            assert_same_logits(newest, load_model("us/tiny"))
+            assert_same_logits(older, model := load_model("us/tiny@refs/pr/1"))
+            assert model.name == "us/tiny@refs/pr/1"
+            assert read_tokenizer(f"us/tiny@{commit}")[0].encode("the") == [257]
+    with pytest.raises(ModelError, match="no such branch, tag or commit"):
+        load_model("us/tiny@v9")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny").rename("tiny@v9")
+    assert find_files("tiny@v9", ImportSettings()).path == tmp_path / "tiny@v9"
 
 
 def test_no_network_is_named(hub):

@@ -18,7 +18,7 @@ from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.time_slicer import TimeSlicer
 from gptserve.hosting import startup
 from gptserve.hosting import watcher as watching
-from gptserve.hosting.startup import open_catalog
+from gptserve.hosting.lineup import open_catalog
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.checkpoint import save_checkpoint
 from gptserve_model.formats.huggingface.exporting import export_folder

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from pydantic import Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
 
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.options import Pooling
@@ -17,8 +17,8 @@ VALUE_FORMS = {
 }
 
 
-class ServerSettings(RunnerSettings):
-    """How models are served, besides how they are run. It reads no variable itself; see variables.py."""
+class AccessSettings(BaseModel):
+    """Where a server listens, and whom it answers."""
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on. 0 takes a free one.")
@@ -37,16 +37,6 @@ class ServerSettings(RunnerSettings):
     allowed_host: list[str] = Field(
         [], description="With no key, a name besides localhost that the server answers to, or *."
     )
-    max_queue: int = Field(
-        256, ge=0, description="Requests that may wait beyond the batch. The next gets a 429."
-    )
-    pooling: Pooling = Field(
-        "last", description="For embeddings that name none: the last token's hidden state, or the mean."
-    )
-    drain_seconds: float = Field(
-        20.0, ge=0, le=3600, description="Time that requests get to finish at shutdown."
-    )
-    log_format: Literal["text", "json"] = Field("text", description="How each line of the log is written.")
 
     @field_validator("api_key", mode="before")
     @classmethod
@@ -79,6 +69,21 @@ class ServerSettings(RunnerSettings):
         if not all(re.fullmatch(pattern, name) for name in names):
             raise ValueError(f"each must be like {example}, or *")
         return names
+
+
+class ServerSettings(AccessSettings, RunnerSettings):
+    """How models are served, besides how they are run. It reads no variable itself; see variables.py."""
+
+    max_queue: int = Field(
+        256, ge=0, description="Requests that may wait beyond the batch. The next gets a 429."
+    )
+    pooling: Pooling = Field(
+        "last", description="For embeddings that name none: the last token's hidden state, or the mean."
+    )
+    drain_seconds: float = Field(
+        20.0, ge=0, le=3600, description="Time that requests get to finish at shutdown."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="How each line of the log is written.")
 
 
 def _words(values: Any) -> list[str]:

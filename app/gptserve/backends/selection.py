@@ -20,6 +20,7 @@ from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
+from gptserve_model.progress import working
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ def checked_cuda_runner(
         return runner
 
     try:
-        return check_and_build()
+        with working("Compiling and checking GPU kernels"):
+            return check_and_build()
     except GptserveError:
         raise
     except Exception as error:  # Triton or a C compiler may be missing, the chip unknown, or a result wrong.

@@ -2,11 +2,36 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
-from gptserve.cli import bench, evaluate, export, generate, importer, serve, train
+from gptserve.cli import bench, chat, evaluate, export, generate, importer, serve, train
+from gptserve.cli.flags import GroupedCommand
+from gptserve.cli.progress import ProgressBars
+from gptserve.version import VERSION
 from gptserve_model.errors import GptserveError
+from gptserve_model.progress import showing_progress
+
+COMMANDS = {
+    "serve": serve, "chat": chat, "generate": generate, "train": train,
+    "import": importer, "export": export, "eval": evaluate, "bench": bench,
+}  # fmt: skip
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gptserve {VERSION}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -17,18 +42,15 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.command("serve")(serve.run)
-    app.command("generate")(generate.run)
-    app.command("train")(train.run)
-    app.command("import")(importer.run)
-    app.command("export")(export.run)
-    app.command("eval")(evaluate.run)
-    app.command("bench")(bench.run)
+    app.callback()(_common_options)
+    for name, command in COMMANDS.items():
+        app.command(name, cls=GroupedCommand)(command.run)
 
     logging.basicConfig(format="%(message)s")
     for package in ("gptserve", "gptserve_model"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        app(prog_name="gptserve")
+        with showing_progress(ProgressBars() if sys.stderr and sys.stderr.isatty() else None):
+            app(prog_name="gptserve")
     except (GptserveError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -10,12 +10,18 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
+from gptserve.api.settings import AccessSettings, ServerSettings
+from gptserve.backends.settings import RunnerSettings
+from gptserve.engine.options import GenerationOptions
 from gptserve_model.errors import GptserveError, first_problem
-from gptserve_model.importing.settings import flag
+from gptserve_model.importing.settings import ImportSettings, flag
 
 Command = Callable[..., None]
-MODEL_HELP = "A checkpoint, a Hugging Face folder or a hub name. By default, the bundled shakespeare."
+MODEL_HELP = (
+    "A checkpoint, a Hugging Face folder or a hub name, NAME[@REVISION]. By default, the bundled shakespeare."
+)
 Out = Annotated[Path, typer.Option(help="The checkpoint to write, ending in .safetensors.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the file if it exists and is not an input.")
@@ -29,9 +35,34 @@ METAVARS = {
     "SecretStr": "KEY",
     "IPvAnyNetwork": "ADDRESS",
 }
+# In --help, a flag goes under the first of these classes that its command takes and that has its field.
+GROUPS: dict[type[BaseModel], str] = {
+    GenerationOptions: "Generation",
+    AccessSettings: "Address and access",
+    RunnerSettings: "Running the model",
+    ServerSettings: "Requests and the log",
+    ImportSettings: "A checkpoint that other code saved",
+}
 
 
-def flags(parameter: str, kind: type[BaseModel]) -> Callable[[Command], Command]:
+class GroupedCommand(TyperCommand):
+    """Lists flags under their groups. Typer does that only with rich, which `--help` should not wait for."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {
+            title: [] for title in ("Arguments", "Options", *GROUPS.values())
+        }
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+def flags(parameter: str, kind: type[BaseModel], show_defaults: bool = True) -> Callable[[Command], Command]:
     """Replace the command's `parameter` by one flag for each field of `kind`."""
 
     def decorate(command: Command) -> Command:
@@ -47,7 +78,10 @@ def flags(parameter: str, kind: type[BaseModel]) -> Callable[[Command], Command]
             command(**values)
 
         kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
-        added = [_parameter(name, field) for name, field in kind.model_fields.items()]
+        added = [
+            _parameter(name, field, _group(kind, name), show_defaults)
+            for name, field in kind.model_fields.items()
+        ]
         run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in [*kept, *added]}
         return run
@@ -55,15 +89,24 @@ def flags(parameter: str, kind: type[BaseModel]) -> Callable[[Command], Command]
     return decorate
 
 
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+def _group(kind: type[BaseModel], name: str) -> str | None:
+    return next(
+        (GROUPS[base] for base in GROUPS if issubclass(kind, base) and name in base.model_fields), None
+    )
+
+
+def _parameter(name: str, field: FieldInfo, group: str | None, show_default: bool) -> inspect.Parameter:
     """Values stay text here: pydantic converts and checks them, as it does for the other interfaces."""
     is_list = list in map(get_origin, (field.annotation, *get_args(field.annotation)))
     kind: Any = bool if field.annotation is bool else list[str] if is_list else str
-    default = f" [default: {'on' if kind is bool else field.default}]" if field.default else ""
+    default = (
+        f" [default: {'on' if kind is bool else field.default}]" if field.default and show_default else ""
+    )
     option = typer.Option(
         f"{flag(name)}/{flag(f'no_{name}')}" if field.default is True else flag(name),
         help=f"{field.description}{default}",
         metavar=None if kind is bool else _metavar(field.annotation),
+        rich_help_panel=group,
     )
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

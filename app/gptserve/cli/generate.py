@@ -9,6 +9,7 @@ import typer
 import gptserve
 from gptserve.backends.settings import RunnerSettings
 from gptserve.cli.flags import MODEL_HELP, flags
+from gptserve.cli.terminal import without_control_characters, write_output
 from gptserve.engine.options import GenerationOptions
 from gptserve_model.importing.settings import ImportSettings
 
@@ -38,9 +39,4 @@ def run(
 
 
 def _show(text: str) -> None:
-    from gptserve.cli.terminal import (
-        without_control_characters,  # It imports rich, which `--help` should not wait for.
-    )
-
-    sys.stdout.buffer.write((without_control_characters(text) if sys.stdout.isatty() else text).encode())
-    sys.stdout.buffer.flush()
+    write_output(without_control_characters(text) if sys.stdout.isatty() else text)

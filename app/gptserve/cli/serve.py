@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import wraps
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from gptserve.api.settings import ServerSettings
 from gptserve.cli.flags import MODEL_HELP, Command, flags
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
+from gptserve_model.progress import showing_progress
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,21 @@ def _with_variables(command: Command) -> Command:
         from gptserve.api.variables import read_variables
 
         variables = read_variables()
+        values["model"] = values["model"] or _models_in(variables.get("model", ""))
         command(**{name: variables.get(name) if value is None else value for name, value in values.items()})
 
     return run
+
+
+def _models_in(variable: str) -> list[str]:
+    """Commas or line breaks separate them, except in the name of a file that exists."""
+    lines = [line.strip() for line in variable.splitlines()]
+    names = [name for line in lines for name in ([line] if _exists(line) else line.split(","))]
+    return [name.strip() for name in names if name.strip()]
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises for a long list)
 
 
 def _logged(command: Command) -> Command:
@@ -41,7 +54,10 @@ def _logged(command: Command) -> Command:
 
         as_json = values["log_format"] == "json"
         status = 1
-        with logging_to(sys.stderr.fileno(), as_json), logging_stray_output() if as_json else nullcontext():
+        with logging_to(sys.stderr.fileno(), as_json), ExitStack() as only_json:
+            if as_json:
+                only_json.enter_context(logging_stray_output())
+                only_json.enter_context(showing_progress(None))
             try:
                 command(**values)
                 status = 0
@@ -62,13 +78,17 @@ def _logged(command: Command) -> Command:
 @flags("settings", ServerSettings)
 def run(
     model: Annotated[
-        str | None, typer.Argument(help=f"{MODEL_HELP} Or a folder of several. Also GPTSERVE_MODEL.")
+        list[str] | None,
+        typer.Argument(
+            help=f"{MODEL_HELP} Or a folder of models. Of several, the first is the default. "
+            "Also GPTSERVE_MODEL."
+        ),
     ] = None,
     *,
     settings: ServerSettings,
     importing: ImportSettings,
 ) -> None:
-    """Serve a model over HTTP. Every option is also a variable: --max-batch is GPTSERVE_MAX_BATCH."""
+    """Serve models over HTTP. Every option is also a variable: --max-batch is GPTSERVE_MAX_BATCH."""
     from gptserve.api.server.process import serve
 
-    serve(model, settings, importing)
+    serve(model or [], settings, importing)

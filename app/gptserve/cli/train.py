@@ -26,7 +26,7 @@ def run(
     settings: TrainSettings,
 ) -> None:
     """Train a model on your text. Options that are left out are chosen for your machine and text."""
-    from gptserve.cli.terminal import TrainingDisplay
+    from gptserve.cli.training_display import TrainingDisplay
     from gptserve_model.training.loop import train
 
     stop = threading.Event()

@@ -49,10 +49,11 @@ class Outbox:
                 break
             deltas.append(item)
             items.popleft()
-        return _merged(deltas) if deltas else None
+        return merged(deltas) if deltas else None
 
 
-def _merged(deltas: list[Delta]) -> Delta:
+def merged(deltas: list[Delta]) -> Delta:
+    """One delta with all that these have. It is a `Completion` if the last is."""
     if len(deltas) == 1:
         return deltas[0]
     logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]

@@ -16,7 +16,9 @@ Absence = Literal["is not loaded yet", "could not be loaded; the server's log sa
 class Catalog:
     """Engines by name, and the reason for each name of this server's that has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: Callable[[str], int] = lambda _: 0) -> None:
+        """Models are listed by their names' `rank`, and then by name."""
+        self._rank = rank
         self.on_failure: Callable[[], None] = lambda: None
         self.failed = False
         self._lock = threading.Lock()
@@ -44,9 +46,9 @@ class Catalog:
                 self._absent[name] = reason
 
     def current(self) -> list[Engine]:
-        """By name. The first is the default."""
+        """The first is the default."""
         with self._lock:
-            return [self._current[name] for name in sorted(self._current)]
+            return [self._current[name] for name in self._names()]
 
     def running(self) -> list[Engine]:
         """The current engines, and the replaced ones that are still in use."""
@@ -69,9 +71,9 @@ class Catalog:
             if not self._current:
                 raise UnknownModelError("model", self.why_empty())
             if name is None or (any_name and len(self._current) == 1):
-                name = min(self._current)
+                name = self._names()[0]
             if name not in self._current:
-                names = ", ".join(map(repr, sorted(self._current)))
+                names = ", ".join(map(repr, self._names()))
                 raise UnknownModelError("model", f"this server has only {names}")
             engine = self._current[name]
             self._users[engine] += 1
@@ -87,6 +89,9 @@ class Catalog:
         """A thread that the server needs has ended, and has logged why. The process is to follow."""
         self.failed = True
         self.on_failure()
+
+    def _names(self) -> list[str]:
+        return sorted(self._current, key=lambda name: (self._rank(name), name))
 
     def _withdraw(self, name: str) -> None:
         old = self._current.pop(name, None)

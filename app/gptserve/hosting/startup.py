@@ -1,26 +1,16 @@
-"""From a model's name to engines that are warm."""
+"""From a model's name to an engine that is warm."""
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
-from os import PathLike
-from pathlib import Path
 
 from gptserve.backends.settings import RunnerSettings
 from gptserve.backends.threads import choose_threads, make_forks_safe
 from gptserve.engine.engine import Engine
 from gptserve.engine.lookahead.kinds import lookaheads_for
 from gptserve.engine.time_slicer import TimeSlicer
-from gptserve.hosting.catalog import Catalog
 from gptserve.hosting.heap import trim_heap
-from gptserve.hosting.model_files import model_at, models_in
 from gptserve.hosting.runners import Source, open_runner
-from gptserve.hosting.watcher import Watcher
-from gptserve_model.formats.huggingface.folder import is_model_folder
-from gptserve_model.formats.kinds import is_checkpoint
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
@@ -60,32 +50,3 @@ def start_engine(
         runner.dtype, runner.device, runner.backend,
     )  # fmt: skip
     return engine
-
-
-@contextmanager
-def open_catalog(
-    source: Source, importing: ImportSettings, settings: RunnerSettings, max_queue: int
-) -> Iterator[Catalog]:
-    """One model, or all that a folder has. A folder or a single file is watched for changes."""
-    catalog, time_slicer = Catalog(), TimeSlicer()
-    path = Path(source).expanduser() if source and isinstance(source, str | PathLike) else None
-
-    def load(model: Source, name: str | None = None) -> Engine:
-        return start_engine(model, importing, settings, max_queue, time_slicer, name)
-
-    watcher = None
-    if path and path.is_dir() and not is_model_folder(path):
-        watcher = Watcher(catalog, partial(models_in, path), load)
-        watcher.start(already_loaded=False)
-        log.info("Watching %s for .safetensors checkpoints and Hugging Face folders.", path)
-    else:
-        if path and path.is_file():
-            # An import may take longer than its script's time between saves, so it checks its own reading.
-            watcher = Watcher(catalog, lambda _: model_at(path), load, reads_whole=not is_checkpoint(path))
-        engine = load(source)
-        catalog.put(engine.model.name, engine)
-        del engine  # Otherwise this frame would keep a replaced model alive.
-        if watcher:
-            watcher.start(already_loaded=True)
-    with closing(watcher) if watcher else nullcontext():
-        yield catalog

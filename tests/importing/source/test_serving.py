@@ -12,7 +12,7 @@ import gptserve
 from gptserve.backends.settings import RunnerSettings
 from gptserve.cli import importer
 from gptserve.hosting import watcher
-from gptserve.hosting.startup import open_catalog
+from gptserve.hosting.lineup import open_catalog
 from gptserve_model.errors import ModelError, RecordingError
 from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.storage.files import read_when_whole

@@ -14,8 +14,8 @@ from gptserve.api.server.process import Server, warn_if_open
 from gptserve.api.settings import ServerSettings
 from gptserve.api.variables import read_variables
 from gptserve.hosting.arguments import read_arguments
+from gptserve.hosting.lineup import open_catalog
 from gptserve.hosting.runners import Source
-from gptserve.hosting.startup import open_catalog
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 

@@ -18,7 +18,7 @@ from gptserve.api.server.listener import bind, listen, url_of
 from gptserve.api.settings import ServerSettings
 from gptserve.engine.time_slicer import AwakeClock
 from gptserve.hosting.catalog import Catalog
-from gptserve.hosting.startup import open_catalog
+from gptserve.hosting.lineup import open_catalog
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
@@ -102,11 +102,11 @@ def warn_if_open(listener: socket.socket, settings: ServerSettings) -> None:
         log.warning("There is no --api-key, so anyone who can reach %s can use the model.", settings.host)
 
 
-def serve(model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
+def serve(models: list[str], settings: ServerSettings, importing: ImportSettings) -> None:
     """Load the models, and serve them until a signal or a failure ends the server."""
     with (
         bind(settings.host, settings.port) as listener,
-        open_catalog(model, importing, settings, settings.max_queue) as catalog,
+        open_catalog(models, importing, settings, settings.max_queue) as catalog,
     ):
         gc.freeze()  # A full collection over torch's and Numba's objects would pause every stream.
         warn_if_open(listener, settings)

@@ -127,8 +127,12 @@ class Splitter:
 
     def whole(self, answer: Completion) -> ChatCompletion:
         """The turn, from an answer that was not streamed."""
+        return self.gathered(self.split(answer), answer)
+
+    def gathered(self, parts: list[Part], answer: Completion) -> ChatCompletion:
+        """The turn, from all the parts that an answer has been split into."""
         text, reasoning, calls = "", "", []
-        for part in self.split(answer):
+        for part in parts:
             match part:
                 case Text():
                     text += part.text

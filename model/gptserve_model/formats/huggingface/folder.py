@@ -136,6 +136,7 @@ class ModelFolder:
     def _lacks(self, problem: str) -> ModelError:
         names = list_files(self.hub_name) if self.hub_name else [path.name for path in self.path.iterdir()]
         if files := sorted(name for name in names if name.lower().endswith(GGUF_SUFFIX)):
-            problem = f"its weights are GGUF, so name the file, as in {self.identity}/{files[0]}"
+            folder, at, revision = self.hub_name.partition("@") if self.hub_name else (self.path, "", "")
+            problem = f"its weights are GGUF, so name the file, as in {folder}/{files[0]}{at}{revision}"
             problem += f" (it also has {', '.join(files[1:]):.400})" if files[1:] else ""
         return ModelError(problem)

@@ -10,23 +10,26 @@ from pathlib import Path
 
 from gptserve_model.errors import ModelError
 
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# A revision is a branch, a tag or a commit, such as refs/pr/1. The functions below take NAME@REVISION.
+AT_REVISION = r"@\w[\w.+-]*(?:/\w[\w.+-]*)*"
+HUB_NAME = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?({AT_REVISION})?")
 
 
 def download_snapshot(name: str, patterns: list[str], revision: str | None = None) -> Path:
     """The folder of a revision, with these files in it. With no network, it is what is already here."""
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
+    repository, revision = _split(name, revision)
     with _explained(name):
         try:
             folder = snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
             )
             return Path(folder)
         except errors.LocalEntryNotFoundError:
             # The client refuses a snapshot that lacks any matching file, even one that is never read.
             for file in ("config.json", "adapter_config.json", "tokenizer.json"):
-                if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+                if isinstance(found := try_to_load_from_cache(repository, file, revision=revision), str):
                     return Path(found).parent
             raise
 
@@ -35,11 +38,12 @@ def download_first(name: str, files: list[str], revision: str | None = None) -> 
     """The first of `files` that the repository has."""
     from huggingface_hub import errors, hf_hub_download
 
+    repository, revision = _split(name, revision)
     unreachable = None
     with _explained(name):
         for file in files:
             try:
-                return Path(hf_hub_download(name, file, revision=revision))
+                return Path(hf_hub_download(repository, file, revision=revision))
             except errors.LocalEntryNotFoundError as error:  # A later one may be here already.
                 unreachable = error
             except errors.EntryNotFoundError:
@@ -52,8 +56,15 @@ def download_first(name: str, files: list[str], revision: str | None = None) -> 
 def list_files(name: str) -> list[str]:
     from huggingface_hub import HfApi
 
+    repository, revision = _split(name)
     with _explained(name):
-        return HfApi().list_repo_files(name)
+        return HfApi().list_repo_files(repository, revision=revision)
+
+
+def _split(name: str, revision: str | None = None) -> tuple[str, str | None]:
+    """A revision that is given comes first, since it may be the commit that the name's was found to be."""
+    repository, _, named = name.partition("@")
+    return repository, revision or named or None
 
 
 @contextmanager
@@ -75,6 +86,10 @@ def _explanation(name: str, error: Exception) -> str:
     reason = str(cause).strip().partition("\n")[0]
     if isinstance(cause, errors.GatedRepoError):
         return f"{name} is gated: accept its terms on its page of the Hugging Face hub, then {log_in}"
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return (
+            f"{name} is no file or folder, and the Hugging Face hub has no such branch, tag or commit of it"
+        )
     if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
         return (
             f"{name} is no file or folder, and the Hugging Face hub did not supply it: "

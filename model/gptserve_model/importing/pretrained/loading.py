@@ -15,6 +15,7 @@ from gptserve_model.formats.huggingface.loading import CachedConversion
 from gptserve_model.formats.model_cache import Contents
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
+from gptserve_model.progress import working
 from gptserve_model.sources import Files, PretrainedFolder
 from gptserve_model.storage.entries import source_digest
 
@@ -49,9 +50,11 @@ def load_pretrained(files: Files, record: bool = True, streamed: bool = False) -
         _download(files)
         if contents or not record:
             reason = contents[1][NO_GRAPH] if contents else "it was asked for"
-            model = conversion.make(lambda: as_module(files.name, _read(files), reason))
+            with working(f"Reading {files.name}"):
+                model = conversion.make(lambda: as_module(files.name, _read(files), reason))
         else:
-            model = conversion.make(lambda: _converted(files, streamed), _contents_of)
+            with working(f"Converting {files.name}"):
+                model = conversion.make(lambda: _converted(files, streamed), _contents_of)
             if streamed and isinstance(model, Model):
                 model = _streamed(files, conversion) or _streamed_from_its_files(model)
             if model.parameters >= MIN_PARAMETERS_TO_COLLECT:

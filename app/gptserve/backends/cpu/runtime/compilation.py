@@ -19,6 +19,7 @@ from gptserve.backends.cpu.layout.target import PROCESSOR
 from gptserve.backends.cpu.runtime.kernel_cache import read_kernels, write_kernels
 from gptserve_model import arithmetic
 from gptserve_model.graph import check
+from gptserve_model.progress import working
 from gptserve_model.storage.entries import source_digest
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,11 @@ class _Kernels:
 @cache
 def compiled_replay() -> Callable[[int, int], None]:
     if not (stored := read_kernels(kernels_key())):
-        log.info("Compiling kernels for this CPU.")
-        from gptserve.backends.cpu.kernels.compiler import compile_replay
+        with working("Compiling kernels"):
+            log.info("Compiling kernels for this CPU.")
+            from gptserve.backends.cpu.kernels.compiler import compile_replay
 
-        stored = b"\0".join(compile_replay())
+            stored = b"\0".join(compile_replay())
         write_kernels(kernels_key(), stored)
     symbol, _, machine_code = stored.partition(b"\0")
     return _Kernels(symbol.decode(), machine_code)

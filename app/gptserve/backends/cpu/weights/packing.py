@@ -16,6 +16,7 @@ from gptserve.backends.cpu.weights.packed import Linear, LookupTable, Packed
 from gptserve.backends.lowering.program import Lowered
 from gptserve_model.arithmetic import round_up
 from gptserve_model.graph.operations import Lookup, matrices_of, views_of
+from gptserve_model.progress import working_through
 from gptserve_model.weights import read
 
 PACKED_AT_ONCE = 1 << 18  # So few numbers keep the conversions in cache.
@@ -33,20 +34,21 @@ def pack(lowered: Lowered, paired: bool, matrices: bool = True, left_out: Contai
     arena = Arena()
     panels: dict[tuple[str, bool], tuple[NDArray[np.int32], Format]] = {}
     linears = {}
-    for matmul in lowered.program.matmuls:
-        rounded, layers = paired and not matmul.exact, []
-        for name, bias_name in zip(matmul.matrices, matmul.biases, strict=True):
-            if (matrices or matmul.exact) and (name, rounded) not in panels:
-                matrix = read(tensors, name)
-                matrix = _interleave_gate(matrix) if matmul.gated else matrix
-                panels[name, rounded] = _packed(arena, matrix, rounded, PANEL)
-                del matrix
-            bias = read(tensors, bias_name)
-            bias = _interleave_gate(bias)[:, 0] if matmul.gated else bias
-            bias, (outputs, inputs) = F.pad(bias, (0, -len(bias) % PANEL)), graph.tensors[name].shape
-            own, form = panels.get((name, rounded), (np.empty((0, 0, PANEL), np.int32), Format.PAIRS))
-            layers.append(Linear(own, arena.floats(bias), form, (outputs, inputs), matmul.gated))
-        linears[matmul] = tuple(layers)
+    with working_through("Packing weights", lowered.program.matmuls) as matmuls:
+        for matmul in matmuls:
+            rounded, layers = paired and not matmul.exact, []
+            for name, bias_name in zip(matmul.matrices, matmul.biases, strict=True):
+                if (matrices or matmul.exact) and (name, rounded) not in panels:
+                    matrix = read(tensors, name)
+                    matrix = _interleave_gate(matrix) if matmul.gated else matrix
+                    panels[name, rounded] = _packed(arena, matrix, rounded, PANEL)
+                    del matrix
+                bias = read(tensors, bias_name)
+                bias = _interleave_gate(bias)[:, 0] if matmul.gated else bias
+                bias, (outputs, inputs) = F.pad(bias, (0, -len(bias) % PANEL)), graph.tensors[name].shape
+                own, form = panels.get((name, rounded), (np.empty((0, 0, PANEL), np.int32), Format.PAIRS))
+                layers.append(Linear(own, arena.floats(bias), form, (outputs, inputs), matmul.gated))
+            linears[matmul] = tuple(layers)
 
     tables = {}
     for name in looked_up:

@@ -25,6 +25,7 @@ from gptserve.backends.cpu.weights.packing import pack, pack_in_parts
 from gptserve.backends.lowering.program import Lowered, Matmul, Program
 from gptserve_model.arithmetic import ceil_div, round_up
 from gptserve_model.graph.operations import Lookup
+from gptserve_model.progress import working_through
 from gptserve_model.weights import read
 
 # An input's spread is this power of its deviation. In int8, both sides are rounded alike and so share it
@@ -85,18 +86,19 @@ class _Rounder:
             if not matmul.exact:
                 uses.setdefault(matmul.matrices, []).append(matmul)
         arena, linears, tables = Arena(), dict(base.linears), dict(base.tables)
-        for names, matmuls in uses.items():
-            layers = base.linears[matmuls[0]]
-            inputs = measured[names] if measured else InputStatistics.unknown(layers[0].shape[1])
-            blanks = _blanks(arena, layers, self.form, inputs)
-            for matmul in matmuls:
-                rounded = []
-                for name, old, blank in zip(names, base.linears[matmul], blanks, strict=True):
-                    rounded.append(blank._replace(bias=arena.floats(old.bias)))
-                    self._round(name, old, rounded[-1], inputs)
-                    if name in tied:
-                        tables[name] = LookupTable(blank.panels, blank.shape, self.form, blank.smoothing)
-                linears[matmul] = tuple(rounded)
+        with working_through("Quantizing weights", uses.items()) as each_use:
+            for names, matmuls in each_use:
+                layers = base.linears[matmuls[0]]
+                inputs = measured[names] if measured else InputStatistics.unknown(layers[0].shape[1])
+                blanks = _blanks(arena, layers, self.form, inputs)
+                for matmul in matmuls:
+                    rounded = []
+                    for name, old, blank in zip(names, base.linears[matmul], blanks, strict=True):
+                        rounded.append(blank._replace(bias=arena.floats(old.bias)))
+                        self._round(name, old, rounded[-1], inputs)
+                        if name in tied:
+                            tables[name] = LookupTable(blank.panels, blank.shape, self.form, blank.smoothing)
+                    linears[matmul] = tuple(rounded)
         return replace(base, linears=linears, tables=tables)
 
     def table(self, name: str, program: Program) -> LookupTable:
