@@ -16,25 +16,16 @@ from pydantic import (
 
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve_model.config import OnContextFull
+from gptserve_model.nesting import TOO_DEEP, is_too_deep
 
 # The limits were set by hand, far above ordinary use, to bound what one request can cost.
 MAX_NEW_TOKENS = 2**17
 NO_LIMIT = -1  # As `max_new_tokens`, it lets the answer fill the context.
-MAX_DEPTH = 100
-TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 MAX_STOPS = 256
 SWITCHES = (bool, bool | None)
 
 Pooling = Literal["last", "mean"]
 StopString = Annotated[str, Field(max_length=1024)]
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        parts = (one.values() if isinstance(one, dict) else one for one in level)
-        level = [part for many in parts for part in many if isinstance(part, (dict, list))]
-    return bool(level)
 
 
 def random_seed() -> int:

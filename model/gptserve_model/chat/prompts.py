@@ -1,30 +1,38 @@
 """A conversation as the token ids that transformers would give, except that messages are always text."""
 
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from gptserve_model.chat.control_tokens import ControlTokens
-from gptserve_model.chat.template import ChatTemplate
+from gptserve_model.chat.formats import ReasoningFormat
+from gptserve_model.chat.history import DefaultTools, Message, TemplateTools, Tool, uses_tools
+from gptserve_model.chat.learning import Learner
+from gptserve_model.chat.template import ChatTemplate, RefusedError
 from gptserve_model.errors import ChatError
 from gptserve_model.info import ModelInfo
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 
-Message = dict[str, Any]
 # Rendering these shows which added tokens a template writes around each role's turn.
 PROBE_MESSAGES = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+PROMPT_END_TOKENS = 64  # These hold a marker of reasoning, even at one token to a byte.
+
+ReasoningState = Literal["open", "possible", "over"]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """What a chat template is given. The switches mean what they do in transformers."""
+    """What a chat template is given. The switches mean what they do in transformers.
+
+    Tools, calls and results have OpenAI's shape, whatever the template wants.
+    """
 
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: list[Tool] = field(default_factory=list)
 
 
 class ChatPrompts:
@@ -41,19 +49,49 @@ class ChatPrompts:
     def encode(self, conversation: Conversation) -> list[int]:
         """The prompt's token ids. The template writes every special token itself, BOS included."""
         if not self._template.source:
-            raise ChatError(f"{self._model.name} has no chat template; send a prompt to /v1/completions")
+            raise ChatError(
+                f"{self._model.name} has no chat template; "
+                "give it one with --chat-template, or send a prompt to /v1/completions"
+            )
+        if conversation.tools or uses_tools(conversation.messages):
+            messages, tools = self.tool_use.adapt(conversation.messages, conversation.tools)
+            conversation = replace(conversation, messages=messages, tools=tools)
         text = self._render(conversation)
         control = self._control_tokens
         escaped = replace(
             conversation,
             messages=[control.escaped(turn) | {"role": turn["role"]} for turn in conversation.messages],
             variables=control.escaped(conversation.variables),
+            tools=control.escaped(conversation.tools),
         )
         escaped_text = text if escaped == conversation else self._render(escaped)
         ids = control.encode(text, escaped_text)
         if not ids:
             raise ChatError("the model's chat template made an empty prompt of them")
         return ids
+
+    @cached_property
+    def tool_use(self) -> TemplateTools | DefaultTools:
+        """How tools are shown to the model, and how it calls them."""
+        return self._learner.tool_use()
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        """The markers of the model's reasoning, if its template knows any."""
+        return self._learner.reasoning
+
+    def reasoning_after(self, conversation: Conversation, ids: list[int]) -> ReasoningState:
+        """Whether the answer to this prompt begins inside reasoning, may begin some, or has none."""
+        markers, tokenizer = self.reasoning, self._model.tokenizer
+        if not (markers and tokenizer):
+            return "over"
+        if conversation.continue_final_message:
+            begun = conversation.messages[-1]["content"] or ""
+            return "open" if begun.rfind(markers.opening) > begun.rfind(markers.closing) else "over"
+        end = tokenizer.decode(ids[-PROMPT_END_TOKENS:]).rstrip()
+        if end.endswith(markers.closing):
+            return "over"
+        return "open" if end.endswith(markers.opening) else "possible"
 
     def _render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:
@@ -69,13 +107,38 @@ class ChatPrompts:
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         return {
-            "tools": None,
+            "tools": conversation.tools or self._no_tools,
             "documents": None,
             **self._model.defaults.chat_tokens,
             **conversation.variables,
             "messages": conversation.messages,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
+
+    @cached_property
+    def _no_tools(self) -> list[Tool] | None:
+        """transformers gives None, but a template that was written only for tools needs a list."""
+        if not self.reads("tools"):
+            return None
+        return None if self._probe(PROBE_MESSAGES[1:2], {"tools": None}) else []
+
+    @cached_property
+    def _learner(self) -> Learner:
+        tokenizer = self._model.tokenizer
+        ends = [tokenizer.label(id_) for id_ in self._model.defaults.eos_ids] if tokenizer else []
+
+        def render(messages: list[Message], variables: dict[str, Any]) -> str:
+            return self._probe(messages, {"tools": self._no_tools} | variables)
+
+        return Learner(render, self._template.source, [end for end in ends if end.strip()])
+
+    def _probe(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """What the template writes, or nothing if it refuses."""
+        usual = {"documents": None, "add_generation_prompt": False, **self._model.defaults.chat_tokens}
+        try:
+            return self._template.render(usual | variables | {"messages": messages})
+        except RefusedError:
+            return ""
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
@@ -88,10 +151,11 @@ class ChatPrompts:
 
     def _turn_markers(self, tokenizer: Tokenizer) -> set[int]:
         """The added tokens that the template writes, apart from plain words and white space."""
-        sample = ""
-        for messages in (PROBE_MESSAGES, PROBE_MESSAGES[1:], PROBE_MESSAGES[1:2]):
-            with suppress(ChatError):  # Many templates have no system turn.
-                sample += self._render(Conversation(messages, add_generation_prompt=False))
+        # Many templates have no system turn.
+        probes = (PROBE_MESSAGES, PROBE_MESSAGES[1:], PROBE_MESSAGES[1:2])
+        sample = "".join(self._probe(messages, {"tools": self._no_tools}) for messages in probes)
+        if isinstance(self.tool_use, TemplateTools):
+            sample += self._learner.sample_with_tools(self.tool_use)
         return {
             id_
             for id_, token in tokenizer.added.items()

@@ -21,6 +21,10 @@ MAX_MEMORY_BYTES = 1 << 30
 MAX_EXTRA_CHARACTERS = 1 << 21  # A template may write this many more than twice its input.
 
 
+class RefusedError(ChatError):
+    """The template has raised an error, as it would again. Running into a limit is no refusal."""
+
+
 class ChatTemplate:
     """Renders one conversation at a time, from any thread. Its process starts when it is first needed."""
 
@@ -35,6 +39,8 @@ class ChatTemplate:
             if not (self._worker and self._worker.alive):
                 self._worker = _Worker(self.source)
             result = self._worker.render(variables)
+        if "refusal" in result:
+            raise RefusedError(f"the model's chat template refused them: {result['refusal']}")
         if "error" in result:
             raise ChatError(f"the model's chat template {result['error']}")
         return result["text"]
@@ -66,7 +72,7 @@ class _Worker:
         return self._process.poll() is None
 
     def render(self, variables: dict[str, Any]) -> dict[str, str]:
-        """Send the variables, and wait for the `text` or an `error`."""
+        """Send the variables, and wait for the `text`, a `refusal` or an `error`."""
         assert self._process.stdout
         self._send(variables)
         line = self._process.stdout.readline()

@@ -1,7 +1,7 @@
 """The process that renders one chat template. It is run as a script, and imports nothing of gptserve.
 
 The first line of its input is the template and its limits. Each later line holds the variables of one
-rendering, and is answered by a line with the `text` or an `error`. All of them are JSON.
+rendering, and is answered by a line with the `text`, a `refusal` or an `error`. All of them are JSON.
 """
 
 import faulthandler
@@ -61,7 +61,7 @@ def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
     except MemoryError:
         return {"error": "needs too much memory"}
     except Exception as error:  # A template can raise anything.
-        return {"error": f"refused them: {error!s:.500}"}
+        return {"refusal": f"{error!s:.500}"}
     if len(text) > 2 * len(line) + extra_characters:
         return {"error": f"wrote {len(text)} characters, which is far more than it was given"}
     return {"text": text}

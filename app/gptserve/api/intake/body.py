@@ -14,7 +14,7 @@ from gptserve.api.app_state import app_state
 from gptserve.api.intake.executors import BULK_BYTES
 from gptserve.api.request_state import request_state
 from gptserve.engine.errors import InvalidRequestError, validate
-from gptserve.engine.options import MAX_DEPTH, TOO_DEEP, is_too_deep
+from gptserve_model.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 # These were set by hand, well above what real clients need: about a million tokens of text, several times
 # the fields that any route reads, and the minute that nginx allows by default.

@@ -65,6 +65,10 @@ class ToolCall:
     arguments: str = ""
     complete: bool = False
 
+    def for_message(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 @dataclass
 class ChatCompletion:
@@ -88,14 +92,7 @@ class ChatCompletion:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = [call.for_message() for call in self.tool_calls]
         return message
 
 

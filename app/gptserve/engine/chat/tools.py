@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from gptserve.engine.options import TOO_DEEP, is_too_deep
+from gptserve.engine.errors import InvalidRequestError
+from gptserve_model.nesting import TOO_DEEP, is_too_deep
 
 # OpenAI allows 64 letters, digits, underscores and hyphens. MCP's names are longer, and may have the rest.
 TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
@@ -74,7 +75,7 @@ class ToolChoice(BaseModel):
                 return cls(mode=value)
             case {"function": {"name": str(name)}} if value.get("type", "function") == "function":
                 return cls(mode="required", names=[name], once=True)
-            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:  # fmt: skip  # noqa: E501
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
                 return cls(mode=mode, names=list(map(_name_of, tools)))
         raise ValueError(
             'it must be none, auto, required, {"type": "function", "function": {"name": "..."}} '
@@ -96,6 +97,13 @@ class ToolFields(BaseModel):
     tool_choice: ToolChoice = Field(ToolChoice(), description="none, auto, required, or which tools.")
     parallel_tool_calls: bool = Field(True, description="With false, an answer has one call at most.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_left_out(cls, values: Any) -> Any:
+        if isinstance(values, dict) and None in values.values():
+            return {name: value for name, value in values.items() if value is not None}
+        return values
+
     @field_validator("tool_choice", mode="plain", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _any_form_of_choice(cls, value: Any) -> ToolChoice:
@@ -112,3 +120,15 @@ class ToolFields(BaseModel):
                 raise ValueError(f"two tools are named {tool.function.name}")
             seen.add(tool.function.name)
         return tools
+
+    def callable_tools(self) -> dict[str, dict[str, Any] | None]:
+        """The schema of each tool that the answer may call, by its name."""
+        choice = self.tool_choice
+        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        if choice.names is not None:
+            if unknown := [name for name in choice.names if name not in schemas]:
+                raise InvalidRequestError("tool_choice", f"there is no {unknown[0]!a:.140} among the tools")
+            schemas = {name: schemas[name] for name in choice.names}
+        if choice.mode == "required" and not schemas:
+            raise InvalidRequestError("tool_choice", "it requires a call, but there is no tool to call")
+        return {} if choice.mode == "none" else schemas
