@@ -1,12 +1,15 @@
 """The options of the usual transformer, which the trainer builds, and how a model's texts begin and end."""
 
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -100,8 +103,35 @@ class ModelConfig(BaseModel):
         return self.attention_scale or float(self.head_size**-0.5)
 
 
+class SamplingDefaults(BaseModel):
+    """How a model's makers say that it should be sampled. Chat uses these where a request gives none."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+    @classmethod
+    def from_generation_config(cls, config: dict[str, Any]) -> "SamplingDefaults":
+        """A value that no request could give is passed over, since the model is usable without it."""
+        usable: dict[str, Any] = {}
+        for name in cls.model_fields.keys() & config.keys():
+            with suppress(ValidationError):
+                usable |= cls(**{name: config[name]}).given
+        if config.get("do_sample") is False:
+            usable["temperature"] = 0.0
+        return cls(**usable)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+
 class GenerationDefaults(BaseModel):
-    """How a model's texts begin and end."""
+    """How a model's texts begin and end, and how it chats."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -110,6 +140,7 @@ class GenerationDefaults(BaseModel):
     on_context_full: OnContextFull = "slide"
     chat_template: str | None = None
     chat_tokens: dict[str, str] = {}  # what the template calls bos_token, eos_token and so on
+    sampling: SamplingDefaults = SamplingDefaults()
 
 
 class Origin(BaseModel):

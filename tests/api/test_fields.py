@@ -135,9 +135,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, path, fields):
     ("message", "words"),
     [
         ({"role": "assistant", "content": None, "tool_calls": [{"id": "a"}]}, "tool_calls"),
+        ({"role": "user", "content": "a", "tool_calls": [{"function": {"name": "f"}}]}, "assistant"),
         ({"role": "assistant", "content": "a", "function_call": {"name": "f"}}, "function_call"),
         ({"role": "assistant", "content": "a", "prefix": True}, "continue_final_message"),
-        ({"role": "tool", "content": "a", "tool_call_id": "a"}, "role tool"),
+        ({"role": "tool", "content": "a", "tool_call_id": "a"}, "follow its call"),
+        ({"role": "function", "content": "a"}, "role function"),
         ({"role": "user"}, "needs content"),
     ],
 )

@@ -219,7 +219,7 @@ def test_response_formats(sdk):
         ("messages", [{"role": "tool", "content": "a"}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]),
         ("messages", [{"role": "user", "content": "bad"}]),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
         ("tool_choice", "required"),
         ("guided_grammar", "root ::= a"),
         ("chat_template_kwargs", {"messages": []}),

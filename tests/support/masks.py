@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 
-from gptserve.engine.decoding.grammar.constraint import Grammars
+from gptserve.engine.decoding.grammar.constraint import Constraint
+from gptserve.engine.decoding.grammar.grammars import Grammars
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from tests.support.models import random_model
 
@@ -16,7 +17,8 @@ TOKEN_OF = {piece[0]: token for token, piece in enumerate(PIECES) if len(piece) 
 
 
 def compiled(grammar):
-    return GRAMMARS.compile(None, grammar) if isinstance(grammar, str) else GRAMMARS.compile(grammar, None)
+    schema, regex = (None, grammar) if isinstance(grammar, str) else (grammar, None)
+    return Constraint(GRAMMARS.grammar(schema, regex))
 
 
 def accepts(start, text):

@@ -5,7 +5,9 @@ from typing import Any
 
 from gptserve.backends.interface import Capacity
 from gptserve.engine.decoding.answer import Answer, Prompt
-from gptserve.engine.decoding.grammar.constraint import Grammars
+from gptserve.engine.decoding.grammar.constraint import Constraint
+from gptserve.engine.decoding.grammar.grammars import Grammars
+from gptserve.engine.decoding.grammar.turn_grammars import turn_grammars
 from gptserve.engine.decoding.sampler import end_ids
 from gptserve.engine.embedding import Embedding, EmbeddingOptions
 from gptserve.engine.errors import ContextLengthError, InvalidRequestError
@@ -29,6 +31,8 @@ class Admission:
         if not isinstance(prompt, Prompt):
             prompt = Prompt(prompt_ids(model, prompt))
         self._check_options(options)
+        if options.allowed_token_ids and prompt.turn and prompt.turn.calls:
+            raise InvalidRequestError("allowed_token_ids", "it cannot be combined with tools")
         limit = self._limit(prompt, options, choices)
         reported = choices * (limit + prompt.scored * len(prompt.ids))
         if options.logprobs is not None and reported * (options.logprobs + 1) > MAX_REPORTED_LOGPROBS:
@@ -36,14 +40,16 @@ class Admission:
                 "logprobs", f"tokens x (logprobs + 1) must be at most {MAX_REPORTED_LOGPROBS}"
             )
 
-        constraint = None
-        if options.has_grammar:
-            constraint = self._grammars.compile(options.json_schema, options.regex)
-            if constraint.complete:  # Only the empty text matches it.
-                limit = 0
+        grammar = turn = None
+        if prompt.turn:
+            turn = turn_grammars(self._grammars, prompt.turn, options)
+        elif options.has_grammar:
+            grammar = self._grammars.grammar(options.json_schema, options.regex, options.cache_salt)
         requests = []
         for choice in range(choices):
-            answer = Answer(model, prompt, options, limit, choice, constraint and constraint.copy())
+            answer = Answer(model, prompt, options, limit, choice, grammar and Constraint(grammar), turn)
+            if (constraint := answer.sampler.constraint) and constraint.complete:
+                answer.limit = 0  # Only the empty text matches it.
             requests.append(Request(prompt.ids, model.context, answer, options.cache_salt))
         return requests
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 NAME, ARGUMENTS, CALL_ID, NUMBER = "\udff0", "\udff1", "\udff2", "\udff3"
 SLOTS = re.compile(f"([{NAME}-{NUMBER}])")
 SHORT_ID = "[A-Za-z0-9]{9}"  # Mistral's templates take no other ids, and its models write such ones.
+SLOT_PATTERNS = {CALL_ID: SHORT_ID, NUMBER: "[0-9]{1,4}"}  # The model fills these, and nobody reads them.
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from os.path import commonprefix
 from typing import Any
 
 from gptserve_model.chat.formats import (
@@ -164,7 +163,7 @@ class Learner:
         header = next((header for header in self._headers() if text.startswith(header.rstrip())), None)
         if not text or header is None:
             return ""
-        text = text[len(commonprefix([header, text])) :]
+        text = text.removeprefix(header if text.startswith(header) else header.rstrip())
         if self.reasoning and self.reasoning.closing in text:
             text = text.partition(self.reasoning.closing)[2].lstrip()
         for pattern, slot in SLOT_OF.items():

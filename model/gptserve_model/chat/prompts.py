@@ -46,6 +46,11 @@ class ChatPrompts:
         """Whether the template could be affected by this variable."""
         return variable in self._template.source
 
+    @property
+    def can_end_turn(self) -> bool:
+        """Whether the model has a token with which to say that it has no more to add."""
+        return bool(self._model.defaults.eos_ids)
+
     def encode(self, conversation: Conversation) -> list[int]:
         """The prompt's token ids. The template writes every special token itself, BOS included."""
         if not self._template.source:

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from gptserve_model.config import GenerationDefaults, ModelConfig, Origin
+from gptserve_model.config import GenerationDefaults, ModelConfig, Origin, SamplingDefaults
 from gptserve_model.errors import ModelError, describe, first_problem, printable
 from gptserve_model.formats.kinds import refuse_placeholder
 from gptserve_model.formats.streaming import safetensors_chunks
@@ -56,7 +56,10 @@ def model_metadata(model: Model) -> dict[str, str]:
 
 def text_metadata(tokenizer: Tokenizer | None, defaults: GenerationDefaults) -> dict[str, str]:
     """The generation defaults, and the tokenizer if there is one."""
-    metadata = {"generation": defaults.model_dump_json()}
+    # Older releases refuse a field that they do not know, so one that says nothing is left out.
+    metadata = {
+        "generation": defaults.model_dump_json(exclude=None if defaults.sampling.given else {"sampling"})
+    }
     return metadata | ({"tokenizer": tokenizer.definition} if tokenizer else {})
 
 
@@ -85,7 +88,11 @@ def model_from(
     graph, config = metadata.get("graph"), metadata.get("config", "")
     architecture = _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
     origin = _parse(Origin, metadata["origin"]) if "origin" in metadata else None
-    return Model(name, architecture, weights, *text_parts_from(metadata), origin, read_weight)
+    tokenizer, defaults = text_parts_from(metadata)
+    if origin and not defaults.sampling.given:  # Older checkpoints have these only in their origin.
+        sampling = SamplingDefaults.from_generation_config(origin.generation_config)
+        defaults = defaults.model_copy(update={"sampling": sampling})
+    return Model(name, architecture, weights, tokenizer, defaults, origin, read_weight)
 
 
 def text_parts_from(metadata: dict[str, str]) -> tuple[Tokenizer | None, GenerationDefaults]:

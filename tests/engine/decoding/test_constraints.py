@@ -234,7 +234,7 @@ def test_a_grammar_that_is_too_complex_says_so_whatever_else_runs(monkeypatch, f
 
 def test_a_long_answer_outlives_a_full_lexer(monkeypatch):
     monkeypatch.setattr(constraint, "MAX_LEXER_STATES", 1000)
-    place = compiled("[aé字😀]{0,500}").copy()
+    place = compiled("[aé字😀]{0,500}")
     for _ in range(500):
         assert not (place.stuck or place.complete)
         place.advance(TOKEN_OF[ord("a")])

@@ -25,8 +25,9 @@ def _fields(names: str, off: tuple[Any, ...] = EMPTY, instead: str = "") -> dict
 
 
 OPENAI = {
-    **_fields("suffix tools functions audio moderation"),
-    **_fields("tool_choice function_call", (*EMPTY, "none", "auto")),
+    **_fields("suffix audio moderation"),
+    **_fields("functions", instead="tools"),
+    **_fields("function_call", (*EMPTY, "none", "auto"), instead="tool_choice"),
     **_fields("modalities", ([], ["text"])),
     **_fields("verbosity", ("medium",)),
     **_fields("web_search_options", ()),
@@ -82,7 +83,8 @@ MISPLACED = {
 ON_BOTH_ROUTES = OPENAI | VLLM | LLAMA_CPP | TRANSFORMERS | MISPLACED
 
 ON_COMPLETIONS = ON_BOTH_ROUTES | {
-    **_fields("messages documents chat_template_kwargs", instead="the request to /v1/chat/completions"),
+    **_fields("messages documents chat_template_kwargs tools", instead="the request to /v1/chat/completions"),
+    **_fields("tool_choice", (*EMPTY, "none", "auto")),
     **_fields("top_logprobs", instead="logprobs"),
     **_fields("reasoning_effort", ("none",)),
 }

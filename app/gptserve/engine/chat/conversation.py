@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gptserve.engine.chat.rules import CallRules, TurnRules
 from gptserve.engine.chat.tools import PastCall, ToolFields
 from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.errors import InvalidRequestError
-from gptserve_model.chat.prompts import ChatPrompts, Conversation
+from gptserve_model.chat.prompts import ChatPrompts, Conversation, ReasoningState
 from gptserve_model.errors import TextError
 
 MAX_MESSAGES = 10_000  # It was set by hand, beyond any real chat, to bound the time that validation takes.
@@ -96,11 +97,31 @@ class ConversationFields(ToolFields):
             raise InvalidRequestError("continue_final_message", "it needs add_generation_prompt to be false")
         new_turn = self.add_generation_prompt is not False and not self.continue_final_message
         messages = [message.for_template() for message in self.messages]
-        conversation = Conversation(messages, self._variables(prompts), new_turn, self.continue_final_message)
+        if self.continue_final_message and self.messages[-1].tool_calls:
+            raise InvalidRequestError("continue_final_message", "a message with calls cannot be continued")
+        schemas = self.callable_tools()
+        # A small model that is shown tools will write calls, so it sees none unless it may call one.
+        tools = [tool.for_template() for tool in self.tools] if schemas else []
+        variables = self._variables(prompts)
+        conversation = Conversation(messages, variables, new_turn, self.continue_final_message, tools)
         try:
-            return Prompt(prompts.encode(conversation), new_turn=new_turn, field="messages")
+            ids = prompts.encode(conversation)
+            turn = self._turn_rules(prompts, prompts.reasoning_after(conversation, ids), schemas)
         except TextError as error:
             raise InvalidRequestError("messages", str(error)) from None
+        return Prompt(ids, new_turn=new_turn, field="messages", turn=turn)
+
+    def _turn_rules(
+        self, prompts: ChatPrompts, reasoning: ReasoningState, schemas: dict[str, dict[str, Any] | None]
+    ) -> TurnRules | None:
+        """None where the answer can only be text, which then costs nothing more than any other."""
+        calls = None
+        if schemas:
+            parallel = self.parallel_tool_calls and not self.tool_choice.once and prompts.can_end_turn
+            calls = CallRules(prompts.tool_use.calls, schemas, self.tool_choice.mode == "required", parallel)
+        if reasoning == "over":
+            return calls and TurnRules(None, False, calls)
+        return TurnRules(prompts.reasoning, reasoning == "open", calls)
 
     def _variables(self, prompts: ChatPrompts) -> dict[str, Any]:
         if reserved := RESERVED_VARIABLES & self.chat_template_kwargs.keys():

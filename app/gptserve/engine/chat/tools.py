@@ -8,14 +8,14 @@ from gptserve.engine.errors import InvalidRequestError
 from gptserve_model.nesting import TOO_DEEP, is_too_deep
 
 # OpenAI allows 64 letters, digits, underscores and hyphens. MCP's names are longer, and may have the rest.
-TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
+TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"
 MAX_TOOLS = 512  # It was set by hand, at four times OpenAI's limit, to bound the time that compiling takes.
 
 
 class Function(BaseModel):
     """What a tool is called, what it does, and the JSON Schema of its arguments."""
 
-    name: str = Field(pattern=TOOL_NAME)
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, description="Arguments fit the schema whether or not this is set.")

@@ -26,11 +26,11 @@ def prepare_chat(
     if options.on_context_full != "slide":  # Cropping would drop the system message and the tools first.
         check_fits_context(prompt, engine.model.context)
     requests = engine.prepare_choices(prompt, options, choices)
-    return [Turn(request, Splitter(marked=False)) for request in requests]
+    return [Turn(request, Splitter(marked=prompt.turn is not None)) for request in requests]
 
 
 def chat_options(engine: Engine, options: GenerationOptions) -> GenerationOptions:
-    """The options, with chat's defaults for those that were not given."""
-    defaults = {"max_new_tokens": NO_LIMIT}
+    """The options. Those that were not given are the model's own sampling defaults, and no limit."""
+    defaults = {"max_new_tokens": NO_LIMIT, **engine.model.defaults.sampling.given}
     lacking = {name: value for name, value in defaults.items() if name not in options.model_fields_set}
     return options.model_copy(update=lacking) if lacking else options

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from gptserve.backends.interface import NO_TOKEN, SampledToken
+from gptserve.engine.chat.rules import TurnRules
+from gptserve.engine.chat.turn_stream import TurnStream
 from gptserve.engine.decoding.grammar.constraint import Constraint
+from gptserve.engine.decoding.grammar.turn_grammars import TurnGrammars
 from gptserve.engine.decoding.sampler import Sampler
+from gptserve.engine.decoding.stop_strings import StopStrings
 from gptserve.engine.decoding.text_stream import TextStream
 from gptserve.engine.errors import UnavailableError
 from gptserve.engine.options import GenerationOptions
@@ -23,6 +28,7 @@ class Prompt:
     scored: bool = False  # Each of its tokens gets its log-probability.
     new_turn: bool = False  # The answer is a text of its own, and does not continue the prompt's.
     field: str = "prompt"  # Errors about the prompt name this field of the request.
+    turn: TurnRules | None = None  # The answer may have reasoning or calls.
 
 
 class Answer:
@@ -36,6 +42,7 @@ class Answer:
         limit: int,
         choice: int = 0,
         constraint: Constraint | None = None,
+        turn: TurnGrammars | None = None,
     ) -> None:
         self.limit = limit
         self.sampler = Sampler(model, prompt.ids, options, choice, constraint)
@@ -44,7 +51,7 @@ class Answer:
         self.cached_tokens: int | None = None  # The scheduler sets this when it first admits the request.
         self._model, self._options = model, options
         self._text_before = [] if prompt.new_turn else prompt.ids[-model.context :]
-        self._text = self.new_text_stream(options.stop)
+        self._text = self._new_turn_stream(turn) if turn else self.new_text_stream(options.stop)
         if prompt.scored:  # Nothing predicts a prompt's first token.
             self.prompt_logprobs.append(TokenLogprob(prompt.ids[0], self._label(prompt.ids[0]), None, []))
 
@@ -69,6 +76,13 @@ class Answer:
             keep_special=not self._options.skip_special_tokens,
             min_tokens=self._options.min_tokens,
         )
+
+    def _new_turn_stream(self, grammars: TurnGrammars) -> TurnStream:
+        options, tokenizer = self._options, self._model.tokenizer
+        keep_stop, keep_special = options.include_stop_str_in_output, not options.skip_special_tokens
+        stops = StopStrings(tokenizer, options.stop, keep_stop, keep_special)
+        decoder = partial(TextStream, tokenizer, self._text_before, (), keep_special=keep_special)
+        return TurnStream(grammars, options, self.sampler, decoder, stops)
 
     def without_computing(self) -> Completion | None:
         """The whole answer, if it needs no step at all."""
@@ -98,8 +112,12 @@ class Answer:
             is_end = one.token in sampler.end_ids
             if not is_end or self._options.include_stop_str_in_output:
                 delta.text += self._text.push(one.token)
+            if switched := sampler.switched_at == sampler.index:
+                constraint = sampler.constraint
             if is_end or self._text.stopped or (constraint and constraint.complete):
                 return self._finish(delta, "stop")
+            if switched:  # The tokens after this one were sampled under other rules.
+                break
         if sampler.index == self.limit:
             return self._finish(delta, "length")
         return constraint.dead_end() if constraint and constraint.stuck else delta

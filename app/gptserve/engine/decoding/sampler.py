@@ -39,6 +39,8 @@ class Sampler:
         self.end_ids = end_ids(model, options)
         self.constraint = constraint
         self.index = 0  # This is the index in the answer of the token that is sampled next.
+        self.switched_at = 0  # This is the index from which the last `switch` applies.
+        self._eos_ids, self._vocab_size = model.defaults.eos_ids, model.vocab_size
         self._first_counter, self._min_tokens = first_counter(self.seed, choice), options.min_tokens
         self._logprobs = -1 if options.logprobs is None else options.logprobs
         self._penalties = Penalties(options, prompt)
@@ -84,6 +86,14 @@ class Sampler:
             self._penalties.count(token)
         if self.constraint and token not in self.end_ids:
             self.constraint.advance(token)
+
+    def switch(self, constraint: Constraint | None, may_end: bool = True) -> None:
+        """Sample under another grammar, or under none. Tokens that were sampled ahead no longer count."""
+        self.constraint, self.switched_at = constraint, self.index
+        self.end_ids |= frozenset(self._eos_ids)  # A grammar needs the end of text.
+        self._allowed = None if may_end else ~_bitmask(self.end_ids, self._vocab_size)
+        self.masks_change = bool(constraint) or self.index < self._min_tokens
+        self.is_stateful = self.masks_change or self._penalties.is_stateful
 
     def after_guess(self, token: int) -> "Sampler | None":
         """A copy that has taken this token, or None if the answer could not go on from it."""

@@ -147,6 +147,9 @@ class Scheduler:
                 continue
             if isinstance(output, Delta):
                 self._advance(entry, output.token_ids)
+                sampler = entry.request.answer.sampler
+                if sampler.switched_at == sampler.index:  # A step that is under way has no mask for it.
+                    entry.request.setbacks += 1
             if is_last(output):
                 self.remove(entry.request)
             outputs.append((entry.request, output))

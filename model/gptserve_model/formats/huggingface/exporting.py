@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gptserve_model.config import ModelConfig
+from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import ModelError
 from gptserve_model.formats.huggingface.folder import CONFIG, GENERATION_CONFIG
 from gptserve_model.formats.huggingface.usual_classes import write_as_usual_class
@@ -45,7 +45,7 @@ def _write_settings(model: Model, config: dict[str, Any], folder: Path) -> None:
         ends["eos_token_id"] = defaults.eos_ids[0]
     files: dict[str, Any] = {
         CONFIG: config if origin else config | ends,
-        GENERATION_CONFIG: (origin.generation_config if origin else {}) | ends,
+        GENERATION_CONFIG: (origin.generation_config if origin else _sampling(defaults)) | ends,
     }
     if tokenizer := model.tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.info.context}
@@ -79,3 +79,11 @@ def _filling(folder: Path) -> Iterator[Path]:
         # Readers know a model by its config.json, so that comes last.
         for file in sorted(partial.iterdir(), key=lambda file: file.name == CONFIG):
             file.rename(folder / file.name)
+
+
+def _sampling(defaults: GenerationDefaults) -> dict[str, Any]:
+    """transformers samples only with `do_sample`, and takes no temperature of 0."""
+    given = defaults.sampling.given
+    if given.get("temperature") == 0:
+        return {"do_sample": False} | {name: given[name] for name in given.keys() & {"repetition_penalty"}}
+    return given and given | {"do_sample": True}

@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
-from gptserve_model.config import GenerationDefaults
+from gptserve_model.config import GenerationDefaults, SamplingDefaults
 from gptserve_model.errors import ModelError, TextError
 from gptserve_model.formats.huggingface.folder import CONFIG, SMALL_FILES, ModelFolder
 from gptserve_model.formats.kinds import refuse_placeholder
@@ -90,17 +90,22 @@ def with_models_defaults(defaults: GenerationDefaults, model: Any, rows: int) ->
     """Adds what a loaded transformers model says of itself, so that it behaves as its folder would."""
     configs = [getattr(model, name, None) for name in ("generation_config", "config")]
     own = defaults_from([config.to_dict() for config in configs if config is not None], None, rows)
-    ends = {
+    ends: dict[str, Any] = {
         "bos_id": defaults.bos_id if own.bos_id is None else own.bos_id,
         "eos_ids": tuple(dict.fromkeys([*own.eos_ids, *defaults.eos_ids])),
         "on_context_full": own.on_context_full,
     }
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        # The full dict would also have transformers' own defaults.
+        ends["sampling"] = SamplingDefaults.from_generation_config(generation.to_diff_dict())
     return defaults.model_copy(update=ends)
 
 
 def defaults_from(
     sources: list[dict[str, Any]], theirs: TheirTokenizer | None, rows: int
 ) -> GenerationDefaults:
+    """The first of `sources` is the generation config."""
+
     def ids(key: str) -> list[int]:
         """The model's ids for a special token, then the tokenizer's, which a fine-tune may change alone."""
         named: Any = next((source[key] for source in sources if source.get(key) is not None), [])
@@ -114,6 +119,7 @@ def defaults_from(
         on_context_full="stop",
         chat_template=None if theirs is None else _default_template(theirs),
         chat_tokens={} if theirs is None else theirs.special_tokens_map,
+        sampling=SamplingDefaults.from_generation_config(sources[0] if sources else {}),
     )
 
 

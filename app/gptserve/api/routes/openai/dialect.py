@@ -30,6 +30,10 @@ class OpenAiDialect(Dialect):
     def choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
         """The fields of a choice, other than its index and its finish reason."""
 
+    def finish_reason(self, index: int, end: Completion) -> str:
+        """It is asked for after the choice's last fields."""
+        return end.finish_reason
+
     def whole(self, answers: Sequence[Completion]) -> object:
         choices = [self._choice(index, answer, streamed=False) for index, answer in enumerate(answers)]
         return {**self._envelope, "object": self.WHOLE_OBJECT, "choices": choices, **self._totals(answers)}
@@ -47,8 +51,9 @@ class OpenAiDialect(Dialect):
         return {**self._envelope, "object": self.CHUNK_OBJECT, "choices": choices}
 
     def _choice(self, index: int, delta: Delta, streamed: bool) -> dict[str, object]:
-        reason = delta.finish_reason if isinstance(delta, Completion) else None
-        return {"index": index, **self.choice(index, delta, streamed), "finish_reason": reason}
+        fields = self.choice(index, delta, streamed)
+        reason = self.finish_reason(index, delta) if isinstance(delta, Completion) else None
+        return {"index": index, **fields, "finish_reason": reason}
 
     def _totals(self, ends: Sequence[Completion]) -> dict[str, object]:
         # A prompt counts once, however many choices it has.

@@ -1,26 +1,18 @@
 """Structured output: which tokens a JSON Schema or a regular expression allows next."""
 
 import copy
-import json
 import math
 import re
-import threading
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from gptserve.engine.decoding.grammar.regexes import translate
-from gptserve.engine.decoding.grammar.schemas import grammar_from_schema
+from gptserve.engine.decoding.grammar.vocabulary import Vocabulary
 from gptserve.engine.errors import InvalidRequestError
-from gptserve_model.errors import TextError
-from gptserve_model.info import ModelInfo
-from gptserve_model.tokenizers.tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 100_000
 # These count work and not time, so a grammar passes or fails alike under any load. A mask that uses all of
 # its fuel holds a step up for 20 to 70 ms. A state takes 1 to 4 kB, and one mask adds a few thousand at most.
 MASK_FUEL = 1_000_000
@@ -28,71 +20,27 @@ MAX_LEXER_STATES = 50_000
 # A grammar as hungry as \w{1,50000} takes hundreds of tokens to fill a lexer, so one that fills it again
 # within this many is too complex.
 TOKENS_BETWEEN_RESTARTS = 16
-FORCED_BYTES = 512  # This holds several of the longest tokens, so the cut does not change the first.
-SPECIAL = b"\xff"  # llguidance puts this mark on a token that is not text.
 NO_TOKEN_FITS = "NoExtensionBias"  # llguidance reports an empty mask with this error.
 SIMPLIFY = {
     "regex": "use fewer options, or fewer repeats inside repeats",
     "json_schema": "look for repeats inside repeats, a large multipleOf, endless recursion or many options",
+    "tools": "offer fewer tools, or simplify their parameters",
 }
-# llguidance can allow each of these sets of tokens at once, where a string takes any text. These are its own
-# sets, less the two line separators that "." does not match in JavaScript.
-TEXT = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'
-SLICES = [r"[\x20\x0A\x0D\x09]+", TEXT + "{1,10}", TEXT + "{1,30}", TEXT + "+"]
 
 JSON_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
 EXPONENT_BEGUN = re.compile(rb"[0-9]+(?:\.[0-9]+)?[eE]\+?[0-9]*")
-EXPONENT_PIECE = re.compile(rb"\+?[0-9]+")
 NUMBER_BYTES = b"0123456789.eE+"
 
 
-class _Vocabulary:
-    """A tokenizer as llguidance asks for it. A model with no EOS is lent one past its vocabulary."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> None:
-        self._tokenizer, self.size = tokenizer, size
-        self.eos_ids = list(eos_ids or [size])
-        self.eos_token_id = self.eos_ids[0]
-        pieces = [b"" if id_ in self.eos_ids else tokenizer.piece(id_) for id_ in range(size + 1)]
-        self.tokens = [piece or SPECIAL + b"<%d>" % id_ for id_, piece in enumerate(pieces)]
-        self._ids = {piece: id_ for id_, piece in reversed(list(enumerate(pieces))) if piece}
-        self.digit_tokens = {
-            id_: digits[0]
-            for id_, piece in enumerate(pieces[:size])
-            if (digits := EXPONENT_PIECE.match(piece))
-        }
-
-    def __call__(self, text: bytes) -> list[int]:
-        """llguidance asks at each step for all the text that is forced, and needs only the first token."""
-        if len(text) > FORCED_BYTES:
-            text = text[:FORCED_BYTES].decode(errors="ignore").encode()
-        return self.tokenize(text)
-
-    def tokenize(self, text: bytes) -> list[int]:
-        """Tokens for forced text: the usual ones if they spell it exactly, or else the longest."""
-        try:
-            ids = self._tokenizer.encode_parts([text.decode()])[0]
-            if b"".join(self.tokens[id_] for id_ in ids) == text:
-                return ids
-        except (TextError, UnicodeDecodeError):
-            pass
-        ids = []
-        while size := next((n for n in range(min(len(text), 32), 0, -1) if text[:n] in self._ids), 0):
-            ids.append(self._ids[text[:size]])
-            text = text[size:]
-        return ids
-
-
-@dataclass(frozen=True)
-class _Grammar:
-    """A schema or a regex in llguidance's form, with the vocabulary that must spell it."""
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """A schema, a regex or calls in llguidance's form, with the vocabulary that must spell it."""
 
     param: str
     source: str
-    vocabulary: _Vocabulary
+    vocabulary: Vocabulary
     index: LLTokenizer
+    is_slow: bool = False  # Starting it on the engine's thread would hold up every stream.
 
     def start(self, index: LLTokenizer | None = None) -> LLMatcher:
         """A matcher with a lexer of its own. Releases the GIL."""
@@ -112,75 +60,6 @@ class _Grammar:
         return not matcher.get_error().startswith(NO_TOKEN_FITS)
 
 
-class Grammars:
-    """A model's grammars. The first one indexes its vocabulary, which would be a third of a cached start."""
-
-    def __init__(self, model: ModelInfo) -> None:
-        self._model, self._indexing = model, threading.Lock()
-        self._indexed: tuple[_Vocabulary, LLTokenizer] | None = None
-
-    def compile(self, schema: dict[str, Any] | None, regex: str | None) -> "Constraint":
-        """The start of the grammar, of which each answer takes a copy. Releases the GIL for the slow part."""
-        param = "json_schema" if regex is None else "regex"
-        if not self._model.tokenizer:
-            raise InvalidRequestError(param, "this model has no tokenizer, so its answers have no text")
-        try:
-            if len(json.dumps(schema) if regex is None else regex) > MAX_GRAMMAR_CHARACTERS:
-                raise InvalidRequestError(
-                    param, f"it is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
-                )
-            if regex is None:
-                source = grammar_from_schema(schema or {})
-            else:
-                source = LLMatcher.grammar_from_regex(translate(regex, "python"))
-        except ValueError as error:
-            raise InvalidRequestError(param, f"it is not valid: {str(error)[:300]}") from None
-        except RecursionError:
-            raise InvalidRequestError(param, "it is nested too deeply") from None
-        grammar = _Grammar(param, source, *self._index(self._model.tokenizer))
-        matcher = grammar.start()
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            raise InvalidRequestError(param, _explain(param, problem))
-
-        forced = matcher.deep_copy().compute_ff_bytes()[:MAX_GRAMMAR_CHARACTERS]
-        if lacking := forced[len(grammar.spell(grammar.vocabulary.tokenize(forced))) :].decode(
-            errors="replace"
-        ):
-            raise InvalidRequestError(
-                param, f"the model's vocabulary cannot spell the output: it has no token for {lacking[0]!a}"
-            )
-        constraint = Constraint(grammar, matcher)
-        if constraint.stuck:
-            raise constraint.dead_end()
-        return constraint
-
-    def _index(self, tokenizer: Tokenizer) -> tuple[_Vocabulary, LLTokenizer]:
-        with self._indexing:
-            if not self._indexed:
-                vocabulary = _Vocabulary(tokenizer, self._model.vocab_size, self._model.defaults.eos_ids)
-                index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.eos_ids, slices=SLICES)
-                self._indexed = vocabulary, index
-            return self._indexed
-
-
-def _explain(param: str, problem: str) -> str:
-    """llguidance's reason for refusing a grammar, without the rewritten source that it quotes."""
-    subject = "it" if param == "regex" else "a pattern"
-    if syntax := re.search(r"regex parse error:.*?\nerror: ([^\n]*)", problem, re.DOTALL):
-        return f"{subject} is not valid, or not supported: {syntax[1]}"
-    if "lookarounds not supported" in problem:
-        return f"{subject} has \\b, \\B or an anchor in its middle, which is not supported"
-    if "Regex is empty" in problem:
-        return "no string meets its pattern, format, enum, minLength and maxLength at once"
-    if "Unable to determine if regex is empty" in problem:
-        return "a string's pattern, format, minLength and maxLength are too complex together; drop one"
-    if "oneOf constraints" in problem:
-        return "oneOf cannot be enforced unless its options plainly exclude each other; use anyOf"
-    if "fuel" in problem:
-        return f"it is too complex to compile; {SIMPLIFY[param]}"
-    return f"it is not valid, or not supported: {problem[:300]}"
-
-
 class Constraint:
     """One answer's place in its grammar.
 
@@ -188,39 +67,46 @@ class Constraint:
     its failure. So each answer has a lexer that sees only that answer's tokens, and guesses use another.
     """
 
-    def __init__(self, grammar: _Grammar, matcher: LLMatcher) -> None:
-        self._grammar, self._matcher = grammar, matcher
+    def __init__(self, grammar: Grammar, matcher: LLMatcher | None = None) -> None:
+        """The start of the grammar. Unless it is given a fresh `matcher`, this compiles one."""
+        self._grammar, self._matcher = grammar, matcher or grammar.start()
         self._tokens: list[int] = []
         self._number = b""  # This is the end of the text, as far back as it could be a number.
         self._is_guess, self._restarted_at = False, 0
         # Guesses start from this matcher, which has taken this many tokens.
-        self._guess_matcher, self._guess_tokens_taken = matcher.deep_copy(), 0
+        self._guess_matcher, self._guess_tokens_taken = grammar.start() if grammar.is_slow else None, 0
         self._update_mask()
-
-    def copy(self) -> "Constraint":
-        """The same place, for an answer of its own. Takes as long as compiling the grammar."""
-        twin = copy.copy(self)
-        twin._tokens, twin._guess_matcher = self._tokens.copy(), self._guess_matcher.deep_copy()
-        twin._restart()
-        twin._update_mask()
-        if twin.stuck:
-            raise twin.dead_end()
-        return twin
 
     def for_guess(self) -> "Constraint":
         """The same place, cheaply. Nothing that is done with it changes what becomes of the answer."""
-        twin = copy.copy(self)
+        matcher = self._matcher
         if not self._is_guess:
-            self._guess_matcher.consume_tokens(self._tokens[self._guess_tokens_taken :])
+            matcher = self._guess_matcher = self._guess_matcher or self._grammar.start()
+            matcher.consume_tokens(self._tokens[self._guess_tokens_taken :])
             self._guess_tokens_taken = len(self._tokens)
-        twin._matcher = (self._matcher if self._is_guess else self._guess_matcher).deep_copy()
+        twin = copy.copy(self)
+        twin._matcher = matcher.deep_copy()
         twin._tokens, twin._is_guess = self._tokens.copy(), True
         return twin
+
+    def take(self, text: str) -> bool:
+        """Advance over text that was sampled before the grammar began, or return False if it does not fit."""
+        vocabulary = self._grammar.vocabulary
+        tokens: list[int] = []
+        for piece in vocabulary.split_at_special(text):
+            tokens += (
+                [piece] if isinstance(piece, int) else vocabulary.tokenize(piece.encode(errors="replace"))
+            )
+        if self._matcher.validate_tokens(tokens) < len(tokens):
+            return False
+        for token in tokens:
+            self.advance(token)
+        return True
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)
         self._matcher.consume_token(token)
-        if self._grammar.param == "json_schema":
+        if self._grammar.param != "regex":
             text = self._number + self._grammar.vocabulary.tokens[token]
             self._number = text[len(text.rstrip(NUMBER_BYTES)) :]
         self._update_mask()
@@ -284,8 +170,11 @@ class Constraint:
 
     def _forbid_overflow(self) -> None:
         """Clients would read 1e999 as infinity, and no schema can forbid it and keep 6e23."""
-        if b'"' in JSON_STRING.sub(b"", self._grammar.spell(self._tokens)):
+        outside_strings = JSON_STRING.sub(b"", self._grammar.spell(self._tokens))
+        if b'"' in outside_strings:
             return  # The digits are inside a string.
+        if self._grammar.param == "tools" and outside_strings.count(b"{") == outside_strings.count(b"}"):
+            return  # They are in a name or an id that stands outside the JSON.
         for token, digits in self._grammar.vocabulary.digit_tokens.items():
             if self.allows(token) and math.isinf(float(self._number + digits)):
                 self.allowed.view(np.uint32)[token // 32] ^= 1 << token % 32
