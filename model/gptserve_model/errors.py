@@ -26,6 +26,8 @@ def first_problem(error: ValidationError) -> tuple[str | None, str]:
     problem = error.errors(include_input=False, include_url=False)[0]
     message = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
     message = message.removeprefix("Value error, ")
+    if problem["type"] == "missing" and problem["loc"][1:]:
+        message += ": " + ".".join(map(str, problem["loc"][1:]))
     return (str(problem["loc"][0]) if problem["loc"] else None), message[0].lower() + message[1:]
 
 

@@ -190,7 +190,7 @@ def test_a_template_that_writes_bos_gives_one_bos():
 @pytest.mark.parametrize(
     ("template", "words"),
     [
-        (None, "no chat template; send a prompt to /v1/completions"),
+        (None, "no chat template; give it one with --chat-template, or send a prompt"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )

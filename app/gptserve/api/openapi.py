@@ -38,9 +38,12 @@ def _request_body(kind: type[BaseModel], example: object) -> dict[str, Any]:
 
     def resolve(part: dict[str, Any]) -> Any:
         name = part.get("$ref", "").rpartition("/")[2]
-        return definitions.get(name, part)
+        return inlined(definitions[name]) if name in definitions else part
 
-    content = {"schema": json.loads(json.dumps(schema), object_hook=resolve), "example": example}
+    def inlined(part: dict[str, Any]) -> Any:
+        return json.loads(json.dumps(part), object_hook=resolve)
+
+    content = {"schema": inlined(schema), "example": example}
     return {"required": True, "content": {"application/json": content}}
 
 

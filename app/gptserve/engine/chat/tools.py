@@ -94,7 +94,9 @@ class ToolFields(BaseModel):
     """The fields of a request that are about tools."""
 
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True, description="Functions to call.")
-    tool_choice: ToolChoice = Field(ToolChoice(), description="none, auto, required, or which tools.")
+    tool_choice: ToolChoice = Field(
+        default_factory=ToolChoice, description="none, auto, required, or which tools."
+    )
     parallel_tool_calls: bool = Field(True, description="With false, an answer has one call at most.")
 
     @model_validator(mode="before")
