@@ -83,7 +83,7 @@ def test_copy_as_curl_gives_the_answered_request_until_another_is_typed(chat, cl
     sent = chat.ask("b")
     url, body = chat.copied_request()
     expect(chat.figures).to_contain_text(f"seed {body['seed']}")
-    assert {name: sent.get(name) for name in body} == body | {"seed": None}
+    assert {name: sent.get(name) for name in body} == body
     assert (
         client.post(url, json=body | {"stream": False}).json()["choices"][0]["message"]["content"] == SCRIPT
     )

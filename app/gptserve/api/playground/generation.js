@@ -12,6 +12,8 @@ const DETAILS = {
 
 // Calls `onPieces` with each event's new pieces.
 export async function generate(exchange, earlier, signal, onPieces) {
+  // The server reports its own random seed only at the end, and a stopped answer should have one too.
+  exchange.seed = exchange.options.seed || String(crypto.getRandomValues(new Uint32Array(1))[0]);
   const [path, body] = requestFor(exchange, earlier);
   const cutter = new PieceCutter();
   const start = performance.now();
@@ -23,8 +25,6 @@ export async function generate(exchange, earlier, signal, onPieces) {
     exchange.pieces.push(...pieces);
     exchange.ending ??= delta.ending;
     exchange.usage ??= event.usage;
-    // A seed past 2^53 arrives rounded, but only the user chooses one that large.
-    if ("seed" in event) exchange.seed = Number.isSafeInteger(event.seed) ? String(event.seed) : exchange.options.seed;
     if (pieces.length) {
       exchange.totalMs = performance.now() - start;
       exchange.firstTokenMs ??= exchange.totalMs;

@@ -7,6 +7,7 @@ const NEUTRAL = { temperature: 1, top_k: 0, top_p: 1, min_p: 0, repetition_penal
 // A model with no defaults of its own gets these, with which small models stay coherent.
 const CAUTIOUS = { temperature: 0.8, top_k: 40 };
 const NEW_TOKENS = { text: 240, chat: 1024 }; // A chat's answer ends by itself, and may reason first.
+const RANDOM_SEED = "-1"; // Chat takes it so, and both modes should agree.
 const SLIDERS = Object.keys(NEUTRAL);
 const FIELDS = ["max_tokens", "seed", "system"];
 const RANGES = new Map(SLIDERS.map((name) => [name, { min: $(name).min, max: $(name).max, step: $(name).step }]));
@@ -28,7 +29,8 @@ export const checkSettings = () => FIELDS.every((name) => $(name).reportValidity
 // The seed stays text, since a number would round a large one.
 export function readSettings() {
   const numbers = Object.fromEntries([...SLIDERS, "max_tokens"].map((name) => [name, Number(valueOf(name))]));
-  return { ...numbers, seed: valueOf("seed").trim(), system: valueOf("system").trim() };
+  const seed = valueOf("seed").trim();
+  return { ...numbers, seed: seed === RANDOM_SEED ? "" : seed, system: valueOf("system").trim() };
 }
 
 function showSliders() {
