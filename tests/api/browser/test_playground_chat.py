@@ -1,10 +1,14 @@
 """A chat in the playground: what is sent, what is kept, and what is shown."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.browser.models import CONTEXT, SCRIPT, TALKER, WRITER
+from gptserve_model.config import SamplingDefaults
+from tests.api.browser.models import CONTEXT, SCRIPT, TALKER, TEMPLATE, WRITER, reciter
 from tests.api.browser.playground import PHONE, Playground, contents
+from tests.support.chats import QUESTION, QWEN, saying
 
 pytestmark = pytest.mark.browser
 
@@ -146,3 +150,37 @@ def test_a_chat_that_outgrows_the_context_says_so_and_keeps_the_message(chat):
     expect(chat.error).to_contain_text("no longer fits the model's context")
     expect(chat.prompt).to_have_value(too_long)
     expect(chat.answers).to_have_count(1)
+
+
+def test_reasoning_is_shown_and_sent_apart_from_the_answer(chat, add_model):
+    thought, answer = "It is <b>Oslo</b>.\nSo yes.", "Very wet."
+    model = saying(QWEN, {"messages": QUESTION}, f"<think>\n{thought}\n</think>\n\n{answer}")
+    add_model(thinker := replace(model, name="thinker"))
+    chat.model.hover()
+    chat.choose(thinker).ask(QUESTION[0]["content"])
+    assert chat.page.locator(".reasoning").text_content() == thought
+    assert chat.answers.text_content() == answer
+    expect(chat.caveats).to_be_hidden()
+    for part, first_letter in ((".reasoning", "I"), (".answer", "V")):
+        chat.page.locator(f"{part} .token", has_text=first_letter).first.hover()
+        expect(chat.page.locator("#tip .picked")).to_contain_text(first_letter)
+    chat.page.get_by_text("Reasoning").click()
+    expect(chat.page.locator(".reasoning")).to_be_hidden()
+    earlier = chat.ask("b")["messages"][1]
+    assert earlier == {"role": "assistant", "content": answer, "reasoning_content": thought}
+
+
+def test_the_sliders_start_from_the_models_defaults_even_off_their_scales(chat, add_model):
+    own = {"temperature": 0.62, "top_k": 500, "top_p": 0.95}
+    add_model(model := reciter("tuned", chat_template=TEMPLATE, sampling=SamplingDefaults(**own)))
+    chat.model.hover()
+    chat.choose(model)
+    numbers = chat.page.locator(".slider span")
+    expect(numbers).to_have_text(["0.62", "500", "0.95", "0", "1"])
+    chat.slider("Temperature").press("End")
+    sent = chat.ask("a")
+    assert {name: sent[name] for name in own} == own | {"temperature": 2}
+    chat.choose(TALKER)
+    expect(numbers).to_have_text(["2", "40", "1", "0", "1"])
+    chat.page.get_by_role("button", name="Reset").click()
+    expect(numbers.first).to_have_text("0.8")

@@ -3,12 +3,14 @@
 
 export class PieceCutter {
   #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  #part = "text"; // A token whose text is held back stays with the token before it.
 
   // The pieces of one event. Their texts always add up to the event's own.
   cut({ reasoning, text, tokens }) {
     const rest = { reasoning, text };
     const pieces = tokens.map((token) => {
-      const part = rest.reasoning ? "reasoning" : "text";
+      if (rest.reasoning || rest.text) this.#part = rest.reasoning ? "reasoning" : "text";
+      const part = this.#part;
       const own = ownText(this.#completedBy(token.token), rest[part]);
       rest[part] = rest[part].slice(own.length);
       return { part, text: own, token };

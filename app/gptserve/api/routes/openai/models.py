@@ -31,7 +31,7 @@ async def model(name: str, http: Request) -> dict[str, Any]:
 
 def _describe(http: Request, model: ModelInfo) -> dict[str, Any]:
     sizes = {"context": model.context, "layers": len(model.heads), "heads": min(model.heads, default=0)}
-    chat = bool(model.defaults.chat_template)
+    ours = {"chat": bool(model.defaults.chat_template), "sampling": model.defaults.sampling.given, **sizes}
     if speaks_anthropic(http.scope):
         names = {"id": model.name, "display_name": model.name, "type": "model"}
         fields = {
@@ -39,5 +39,5 @@ def _describe(http: Request, model: ModelInfo) -> dict[str, Any]:
             "lifecycle": "active",
             "max_input_tokens": model.context,
         }
-        return {**names, **fields, "chat": chat, **sizes}
-    return {"id": model.name, "object": "model", "created": 0, "owned_by": "gptserve", "chat": chat, **sizes}
+        return {**names, **fields, **ours}
+    return {"id": model.name, "object": "model", "created": 0, "owned_by": "gptserve", **ours}
