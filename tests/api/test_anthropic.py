@@ -8,16 +8,19 @@ import pytest
 
 from gptserve.api.intake.body import MAX_BODY_BYTES
 from tests.api.test_responses import Place
+from tests.support import chats
 from tests.support.clients import read_events
 from tests.support.dialects import (
     CHAT_HISTORY,
     CHAT_TOOLS,
     END,
     HELLO,
+    REASONING,
     TOKENIZER,
     WEATHER,
     anthropic_of,
     assert_same_tokens_as_chat,
+    calling_model,
     recording,
 )
 
@@ -61,6 +64,12 @@ def client():
 @pytest.fixture(scope="module")
 def sdk(client):
     return anthropic_of(client)
+
+
+@pytest.fixture(scope="module")
+def caller():
+    with recording(calling_model()) as client:
+        yield client
 
 
 @pytest.mark.parametrize(
@@ -113,6 +122,59 @@ def test_the_stream_helper_builds_the_same_message(sdk):
     assert final.parsed_output == whole.parsed_output == Place.model_validate_json(text)
     assert (final.stop_reason, final.usage, final.content) == ("end_turn", whole.usage, whole.content)
     assert whole._request_id
+
+
+def test_thinking_text_and_calls_are_blocks_in_order(caller):
+    sdk, fields = anthropic_of(caller), ASK | {"tools": TOOLS, "max_tokens": 200}
+    with sdk.messages.stream(**fields) as stream:
+        edges = [(event.type, event.index) for event in stream if event.type.endswith(("k_start", "k_stop"))]
+        final = stream.get_final_message()
+    assert edges == [(f"content_block_{edge}", index) for index in range(4) for edge in ("start", "stop")]
+    thinking_tokens = len(caller.engine.model.tokenizer.encode(REASONING))
+    for message in (final, sdk.messages.create(**fields)):
+        thinking, text, *calls = message.content
+        assert (thinking.thinking, text.text, message.stop_reason) == ("Two calls.", "Looking.", "tool_use")
+        assert [(call.name, call.input["city"]) for call in calls] == [("weather", "Oslo"), ("time", "Rome")]
+        assert thinking.signature
+        assert message.usage.output_tokens_details.thinking_tokens == thinking_tokens
+    assert_same_tokens_as_chat(caller, messages=HELLO, tools=CHAT_TOOLS)
+
+    cut = sdk.messages.create(**fields | {"max_tokens": final.usage.output_tokens - 8})
+    assert (cut.stop_reason, cut.content[-1].name, cut.content[-1].input) == ("max_tokens", "time", {})
+
+
+def test_omitted_thinking_still_reaches_the_next_prompt(client, sdk, caller):
+    fields = ASK | {"tools": TOOLS, "max_tokens": 200, "thinking": {"type": "adaptive", "display": "omitted"}}
+    with anthropic_of(caller).messages.stream(**fields) as stream:
+        thinking = stream.get_final_message().content[0]
+    assert thinking.thinking == ""
+    turn = {"role": "assistant", "content": [thinking, *HISTORY[2]["content"][1:]]}
+    sdk.messages.create(**ASK | {"messages": [*HISTORY[:2], turn, HISTORY[3]]}, extra_body=SEED)
+    assert_same_tokens_as_chat(client, **ASK | SEED | {"messages": CHAT_HISTORY[1:]})
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ({"type": "none"}, [[]]),
+        ({"type": "any", "disable_parallel_tool_use": True}, [["weather"], ["time"]]),
+        ({"type": "tool", "name": "time"}, [["time"]]),
+    ],
+)
+def test_the_choice_of_tools_binds_a_random_model(sdk, choice, names):
+    for seed in range(4):
+        fields = ASK | {"tools": TOOLS, "tool_choice": choice, "max_tokens": 90, "extra_body": {"seed": seed}}
+        blocks = sdk.messages.create(**fields).content
+        assert [block.name for block in blocks if block.type == "tool_use"] in names
+
+
+def test_a_calls_input_keeps_every_digit():
+    tool = chats.tool("f", x={"type": "number"})
+    call = '<tool_call>\n{"name": "f", "arguments": {"x": 9007199254740993.5}}\n</tool_call>'
+    with recording(chats.saying(chats.QWEN, {"messages": HELLO, "tools": [tool]}, call)) as client:
+        ours = {"name": "f", "description": "A tool.", "input_schema": tool["function"]["parameters"]}
+        response = client.post("/v1/messages", json=ASK | {"tools": [ours], "max_tokens": 99})
+    assert response.json(parse_float=str)["content"][0]["input"] == {"x": "9007199254740993.5"}
 
 
 def test_events_are_named_and_in_order(client):

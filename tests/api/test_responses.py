@@ -13,8 +13,10 @@ from tests.support.dialects import (
     CHAT_TOOLS,
     END,
     HELLO,
+    REASONING,
     WEATHER,
     assert_same_tokens_as_chat,
+    calling_model,
     openai_of,
     recording,
 )
@@ -61,6 +63,12 @@ def client():
 @pytest.fixture(scope="module")
 def sdk(client):
     return openai_of(client)
+
+
+@pytest.fixture(scope="module")
+def caller():
+    with recording(calling_model()) as client:
+        yield client
 
 
 def steps(events):
@@ -129,6 +137,83 @@ def test_the_stream_helper_parses_structured_output(sdk):
     whole = sdk.responses.parse(**ASK, text_format=Place, extra_body={"seed": 1})
     assert final.output_parsed == whole.output_parsed == Place.model_validate_json(whole.output_text)
     assert (final.status, final.output[0].status, final.usage) == ("completed", "completed", whole.usage)
+
+
+def test_reasoning_text_and_calls_are_items_in_order(caller):
+    sdk, fields = openai_of(caller), ASK | {"tools": TOOLS, "top_logprobs": 1}
+    with sdk.responses.stream(**fields) as stream:
+        events = list(stream)
+        final = stream.get_final_response()
+
+    def with_part(kind):
+        return ["content_part.added", f"{kind}.delta", f"{kind}.done", "content_part.done"]
+
+    call = ["function_call_arguments.delta", "function_call_arguments.done"]
+    items = (with_part("reasoning_text"), with_part("output_text"), call, call)
+    inner = [step for item in items for step in ("output_item.added", *item, "output_item.done")]
+    assert steps(events) == ["created", "in_progress", *inner, "completed"]
+    for event in events[2:-1]:
+        assert (getattr(event, "item_id", None) or event.item.id) == final.output[event.output_index].id
+
+    tokenizer = caller.engine.model.tokenizer
+    for response in (final, sdk.responses.create(**fields)):
+        reasoning, message, *calls = response.output
+        assert (reasoning.content[0].text, response.output_text) == ("Two calls.", "Looking.")
+        assert [(call.name, call.arguments, call.status) for call in calls] == [
+            ("weather", '{"city": "Oslo"}', "completed"),
+            ("time", '{"city": "Rome"}', "completed"),
+        ]
+        assert "".join(entry.token for entry in message.content[0].logprobs).strip() == "Looking."
+        assert response.usage.output_tokens_details.reasoning_tokens == len(tokenizer.encode(REASONING))
+    assert_same_tokens_as_chat(caller, messages=HELLO, tools=CHAT_TOOLS)
+
+
+@pytest.mark.parametrize("kept", ["content", "encrypted_content"])
+def test_output_can_be_sent_back_as_input(client, sdk, caller, kept):
+    first = openai_of(caller).responses.create(**ASK, tools=TOOLS, include=["reasoning.encrypted_content"])
+    reasoning, *others = (item.to_dict() for item in first.output)
+    results = [
+        item | {"call_id": call["call_id"]} for item, call in zip(HISTORY[5:7], others[1:], strict=True)
+    ]
+    items = [HISTORY[0], {"type": "reasoning", kept: reasoning[kept]}, *others, *results, HISTORY[-1]]
+    sdk.responses.create(model="any", input=items, tools=TOOLS, extra_body=SHORT)
+    assert_same_tokens_as_chat(client, messages=CHAT_HISTORY[1:], tools=CHAT_TOOLS, **SHORT)
+    assert "(Two calls.)" in client.engine.model.tokenizer.decode(client.requests[-1].tokens)
+
+
+def test_a_call_that_is_cut_short_is_incomplete(caller):
+    whole = openai_of(caller).responses.create(**ASK, tools=TOOLS)
+    cut = openai_of(caller).responses.create(
+        **ASK, tools=TOOLS, max_output_tokens=whole.usage.output_tokens - 8
+    )
+    assert [item.status for item in (*cut.output, cut)] == ["completed"] * 3 + ["incomplete"] * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "names"),
+    [
+        ({"tool_choice": "none"}, [[]]),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, [["weather"], ["time"]]),
+        ({"tool_choice": {"type": "function", "name": "time"}}, [["time"]]),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "mode": "required",
+                    "tools": [{"type": "function", "name": "time"}],
+                },
+                "parallel_tool_calls": False,
+            },
+            [["time"]],
+        ),
+    ],
+)
+def test_the_choice_of_tools_binds_a_random_model(sdk, fields, names):
+    for seed in range(4):
+        response = sdk.responses.create(
+            **ASK | fields, tools=TOOLS, max_output_tokens=90, extra_body={"seed": seed}
+        )
+        assert [item.name for item in response.output if item.type == "function_call"] in names
 
 
 def test_events_are_named_and_a_cut_answer_is_incomplete(client):

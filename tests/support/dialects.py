@@ -9,6 +9,7 @@ import openai
 
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.tokenizers.tokenizer import Tokenizer
+from tests.support import chats
 from tests.support.models import random_model
 from tests.support.running import serving
 
@@ -52,6 +53,18 @@ CHAT_HISTORY = [
 ]
 
 
+REASONING, TEXT = "<think>\nTwo calls.\n</think>", "\n\nLooking."
+CALLS = "".join(
+    f'\n<tool_call>\n{{"name": "{name}", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+    for name, city in (("weather", "Oslo"), ("time", "Rome"))
+)
+
+
+def calling_model():
+    """It answers HELLO and CHAT_TOOLS with reasoning, text and two calls."""
+    return chats.saying(chats.QWEN, {"messages": HELLO, "tools": CHAT_TOOLS}, REASONING + TEXT + CALLS)
+
+
 @contextmanager
 def recording(model=MODEL, **settings):
     """`serving`, with each submitted request kept in the client's `requests`."""
@@ -65,9 +78,10 @@ def assert_same_tokens_as_chat(client, **chat):
     """The last request had the prompt and the answer that this chat completion has."""
     response = client.post("/v1/chat/completions", json=chat)
     assert response.status_code == 200, response.text
-    ours, chats = client.requests[-2:]
-    assert TOKENIZER.decode(ours.tokens) == TOKENIZER.decode(chats.tokens)
-    assert ours.answer.length == chats.answer.length > 0
+    first, second = client.requests[-2:]
+    tokenizer = client.engine.model.tokenizer
+    assert list(map(tokenizer.label, first.tokens)) == list(map(tokenizer.label, second.tokens))
+    assert first.answer.length == second.answer.length > 0
     return response.json()["choices"][0]
 
 

@@ -105,7 +105,7 @@ def _on_chat_except(names: str) -> dict[str, Unsupported]:
     return {name: field for name, field in ON_CHAT.items() if name not in names.split()}
 
 
-ON_RESPONSES = _on_chat_except("instructions reasoning tools tool_choice") | {
+ON_RESPONSES = _on_chat_except("instructions reasoning") | {
     **_fields("previous_response_id conversation", instead="the whole conversation as input"),
     **_fields("background context_management"),
     **_fields("messages", instead="input"),
@@ -116,7 +116,7 @@ IN_TEXT = _fields("verbosity", ("medium",))
 IN_REASONING = _fields("mode", ("standard",)) | _fields("experimental")
 IN_CACHE_OPTIONS = _fields("prewarm")
 
-ON_MESSAGES = _on_chat_except("system thinking tools tool_choice") | {
+ON_MESSAGES = _on_chat_except("system thinking") | {
     **_fields("container mcp_servers context_management compaction thread resumption top_logprobs"),
     **_fields("logprobs", (), instead="the request to /v1/chat/completions"),
     **_fields("reasoning_effort reasoning", instead="thinking"),

@@ -30,6 +30,8 @@ class TurnStream:
         new_decoder: Callable[..., TextStream],
         stops: StopStrings,
     ) -> None:
+        self.reasoning_tokens = 0  # They are the answer's first, and include the markers.
+        self.first_call_token: int | None = None
         rules = grammars.rules
         self._rules, self._grammars, self._sampler = rules, grammars, sampler
         self._new_decoder, self._stops, self._min_tokens = new_decoder, stops, options.min_tokens
@@ -97,6 +99,7 @@ class TurnStream:
 
     def _reasoning(self, text: str) -> str:
         assert self._rules.reasoning
+        self.reasoning_tokens = self._sampler.index
         closing = self._rules.reasoning.closing
         thought, is_closed, rest = (self._held + text).partition(closing)
         if not is_closed:
@@ -169,6 +172,7 @@ class TurnStream:
             return False
         self._switch(constraint)
         self._stage = CallReader(self._rules.calls.format).read
+        self.first_call_token = self._sampler.index - 1
         return True
 
     def _answer_text(self, text: str) -> str:

@@ -65,6 +65,16 @@ class Answer:
         """The stop string that ended the answer, if one did."""
         return self._text.matched_stop
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._text.reasoning_tokens if isinstance(self._text, TurnStream) else 0
+
+    @property
+    def text_tokens(self) -> slice:
+        """Where the tokens are that come after any reasoning, and before any calls."""
+        end = self._text.first_call_token if isinstance(self._text, TurnStream) else None
+        return slice(self.reasoning_tokens, end)
+
     def new_text_stream(self, stops: Sequence[str] = ()) -> TextStream:
         """A stream that decodes this answer's tokens from the first on."""
         return TextStream(

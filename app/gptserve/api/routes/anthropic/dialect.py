@@ -94,7 +94,7 @@ class MessageDialect(BlockDialect):
         return {"type": "thinking", "thinking": shown, "signature": pack(hidden)}
 
     def _content_as_json(self, block: Block) -> str:
-        """A call's input goes out as the model wrote it, since parsing would turn 1e999 into Infinity."""
+        """A call's input goes out as the model wrote it, since parsing would round its numbers."""
         if block.kind == "call":
             return _with_field(self._content(block), "input", block.text if block.complete else "{}")
         return to_json(self._content(block))
@@ -125,6 +125,7 @@ class MessageDialect(BlockDialect):
 
     def _final_usage(self, end: Completion) -> Json:
         usage = self._usage(end.usage.completion_tokens)
+        usage["output_tokens_details"] = {"thinking_tokens": self._turn.request.answer.reasoning_tokens}
         if self._body.on_context_full == "slide":
             usage["cropped_tokens"] = end.usage.cropped_tokens
         return usage

@@ -114,8 +114,8 @@ class ResponseDialect(BlockDialect):
             self._events_sent += 1
         return super().encode(events)
 
-    def _event(self, name: str, block: Block, **fields: object) -> Json:
-        event = {"type": name, "item_id": self._item_id(block), "output_index": block.index, **fields}
+    def _event(self, kind: str, block: Block, **fields: object) -> Json:
+        event = {"type": kind, "item_id": self._item_id(block), "output_index": block.index, **fields}
         if block.kind != "call":
             event["content_index"] = 0
         return event
@@ -147,9 +147,10 @@ class ResponseDialect(BlockDialect):
         """The entries of the text's tokens that have come since the last call."""
         if not self._entries:
             return []
+        entries = self._entries[self._turn.request.answer.text_tokens]
         new = [
             self._token(entry) | {"top_logprobs": list(map(self._token, entry.top))}
-            for entry in self._entries[len(self._logprobs) :]
+            for entry in entries[len(self._logprobs) :]
         ]
         self._logprobs += new
         return new
@@ -164,7 +165,7 @@ class ResponseDialect(BlockDialect):
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._turn.request.answer.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         if self._body.on_context_full == "slide":
