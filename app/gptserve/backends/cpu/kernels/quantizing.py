@@ -20,12 +20,14 @@ import numpy as np
 from gptserve.backends.cpu.language.dots import first_total
 from gptserve.backends.cpu.language.primitives import Pointer, ceil_div, kernel, out_of_line, words
 from gptserve.backends.cpu.language.vectors import (
+    absolute,
     first_lanes,
     fma,
     lane_max,
     lane_sum,
     load,
     maximum,
+    pair_sums,
     splat,
     store,
     store_low_bytes,
@@ -39,7 +41,7 @@ from gptserve.backends.cpu.layout.sizes import (
     INPUT_STEP,
     INPUT_SUM,
 )
-from gptserve.backends.cpu.layout.target import LANES, NIBBLE_OFFSET, PANEL
+from gptserve.backends.cpu.layout.target import LANES, NIBBLE_OFFSET, PANEL, X86_PAIR_DOT
 
 ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 MIN_PEAK = 1e-30  # This stands for the peak of a group of zeros, so that nothing is divided by zero.
@@ -63,7 +65,11 @@ def quantize_row(
                 (load(source + at) - load(smoothing + at)) * load(factors + at), size - at, 0.0
             )
             store(spare + at, value)
-            peaks = maximum(maximum(value, 0.0 - value), peaks)
+            peaks = maximum(absolute(value), peaks)
+            # A pair's products are added in 16 bits, which hold 255 * 128. Keeping a pair's sum in range too
+            # costs a fraction of a bit, and saves a third of the multiplier's work.
+            if X86_PAIR_DOT and form == Format.BYTES:
+                peaks = maximum(absolute(pair_sums(value)), peaks)
         peak = lane_max(peaks)
         inverse = np.float32(127) / peak
         for at in range(0, GROUP, LANES):

@@ -1,5 +1,7 @@
 """Rounds float panels to the formats of `quantizing`. Each lane works on one output's weights by itself."""
 
+import math
+
 import numpy as np
 
 from gptserve.backends.cpu.kernels.quantizing import MIN_PEAK, ROUNDER, level_words
@@ -27,6 +29,9 @@ LOWEST, HIGHEST = np.float32(-NIBBLE_OFFSET), np.float32(15 - NIBBLE_OFFSET)  # 
 MIN_EXACT_STEPS = 2.0  # With fewer, making a weight exact could double the step of all the others.
 # The search cuts each end of a group's range by each of this many amounts, which are this many steps apart.
 CUTS, CUT_STEPS = 4, 0.35
+# For bytes it tries this many peaks. Each is higher by this share, which moves the largest by half a step.
+PEAK_TRIALS, PEAK_GROWTH = 16, 0.004
+DOMINANCE = 4  # An input with this many times the mean importance gets exact weights. It was set by hand.
 
 
 @kernel
@@ -43,7 +48,7 @@ def round_panel(op: Record, index: int, spare: Pointer) -> None:
             out = floats(op.target) + ((index * groups + group) * (rows + 1) * PANEL + lane)
             store(bias, load(bias) + _read_group(op, source, lane, first, spare))
             if op.target_format == Format.BYTES:
-                _round_to_bytes(spare, spreads + first, out)
+                _round_to_bytes(spare, importances + first, out)
             else:
                 _round_to_nibbles(spare, importances + first, out)
 
@@ -68,18 +73,37 @@ def _read_group(op: Record, source: Pointer, lane: int, first: int, weights: Poi
 
 
 @kernel
-def _round_to_bytes(weights: Pointer, spreads: Pointer, out: Pointer) -> None:
-    peaks, widest = splat(MIN_PEAK), 0
-    for at in range(GROUP):
-        peaks = maximum(absolute(load(weights + at * LANES)), peaks)
-        if spreads[at] > spreads[widest]:
-            widest = at
-    peaks = _raised_to_fit(peaks, load(weights + widest * LANES))
+def _round_to_bytes(weights: Pointer, importances: Pointer, out: Pointer) -> None:
+    peaks = _choose_peaks(weights, importances)
     inverses, packed = 127.0 / peaks, splat(0.0)
     for at in range(GROUP):
         packed = shift_in(packed, fma(load(weights + at * LANES), inverses, ROUNDER + WEIGHT_OFFSET))
         store(out + (at >> 2) * PANEL, packed)
     store(out + GROUP_WORDS * PANEL, peaks / 127.0)
+
+
+@kernel
+def _choose_peaks(weights: Pointer, importances: Pointer) -> Vector:
+    """What the level 127 stands for. Of slightly different grids, one happens to fit a group best."""
+    least, widest, total = splat(MIN_PEAK), 0, np.float32(0)
+    for at in range(GROUP):
+        least = maximum(absolute(load(weights + at * LANES)), least)
+        total += importances[at]
+        if importances[at] > importances[widest]:
+            widest = at
+    peaks, best = least, splat(math.inf)
+    for trial in range(PEAK_TRIALS):
+        tried = least * np.float32(1 + trial * PEAK_GROWTH)
+        if importances[widest] > DOMINANCE * total / GROUP:
+            tried = _raised_to_fit(tried, load(weights + widest * LANES))
+        inverses, error = 127.0 / tried, splat(0.0)
+        for at in range(GROUP):
+            steps = load(weights + at * LANES) * inverses
+            miss = steps - ((steps + ROUNDER) - ROUNDER)
+            error = fma(miss * importances[at], miss, error)
+        error = error * (tried / least) * (tried / least)
+        peaks, best = if_below(error, best, tried, peaks), minimum(error, best)
+    return peaks
 
 
 @kernel

@@ -39,11 +39,8 @@ def dot_bytes(builder: Builder, x: Value, weights: Value, total: Value) -> Value
     if ARM_BYTE_DOT:
         halves = [_sdot(builder, range(at, at + 4), x, weights, total) for at in (0, 4)]
         return builder.shuffle_vector(*halves, WORD_LANES(list(range(LANES))))
-    if X86_PAIR_DOT and LANES == 8:  # The inputs take the weights' signs. AVX-512 has no such instruction.
-        x, weights = builder.bitcast(x, BYTES), builder.bitcast(weights, BYTES)
-        sizes = call(builder, f"llvm.abs.v{BYTES.count}i8", BYTES, weights, ir.IntType(1)(0))
-        signed = call(builder, "llvm.x86.avx2.psign.b", BYTES, x, weights)
-        return builder.add(total, _add_halves(builder, _pair_products(builder, signed, sizes)))
+    if X86_PAIR_DOT:  # `quantize_row` keeps the sum of each pair of inputs too small for this to saturate.
+        return builder.add(total, _add_halves(builder, _pair_products(builder, x, weights)))
     # LLVM turns 16-bit products that are added in pairs into one instruction of SSE2 and later.
     for odd in (False, True):
         products = builder.mul(_widened(builder, x, odd), _widened(builder, weights, odd))
@@ -75,9 +72,10 @@ def first_total(builder: Builder, nibbles: Value, sums: Value) -> Value:
     offset = builder.select(nibbles, WORD_LANES(-NIBBLE_OFFSET), WORD_LANES(-WEIGHT_OFFSET))
     parts = builder.mul(builder.fptosi(finite, WORD_LANES), offset)
     low, high = (_sum_of(builder, parts, [lane for lane in range(LANES) if lane & 2 == at]) for at in (0, 2))
-    if X86_PAIR_DOT:  # Only nibbles have an offset here.
-        return builder.or_(builder.and_(low, I32(0xFFFF)), builder.shl(high, I32(16)))
-    return builder.add(low, high)
+    if not X86_PAIR_DOT:
+        return builder.add(low, high)
+    halves = builder.or_(builder.and_(low, I32(0xFFFF)), builder.shl(high, I32(16)))
+    return builder.select(nibbles, halves, builder.add(low, high))
 
 
 def _pair_products(builder: Builder, signed: Value, unsigned: Value) -> Value:

@@ -90,12 +90,15 @@ def _greater(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def _swapped(builder: Builder, value: Value, distance: int) -> Value:
+    return builder.shuffle_vector(value, value, WORD_LANES([lane ^ distance for lane in range(LANES)]))
+
+
 def _fold(builder: Builder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine the lanes as a fixed tree."""
     distance = LANES // 2
     while distance:
-        swapped = WORD_LANES([lane ^ distance for lane in range(LANES)])
-        value = combine(value, builder.shuffle_vector(value, value, swapped))
+        value = combine(value, _swapped(builder, value, distance))
         distance //= 2
     return builder.extract_element(value, I32(0))
 
@@ -222,6 +225,12 @@ def first_lanes(builder: Builder, value: Value, count: Value, rest: Value) -> Va
 @emitter(types.boolean, VECTOR, VECTOR)
 def any_at_least(builder: Builder, a: Value, b: Value) -> Value:
     return call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), builder.fcmp_ordered(">=", a, b))
+
+
+@emitter(VECTOR, VECTOR)
+def pair_sums(builder: Builder, value: Value) -> Value:
+    """Lanes 0 and 1 both get their sum, and so on."""
+    return builder.fadd(value, _swapped(builder, value, 1))
 
 
 @emitter(types.float32, VECTOR)

@@ -38,12 +38,12 @@ BFLOAT16_DOT = _AVX512 and "+avx512bf16" in _HAS
 # Without an instruction that widens float16, such weights are held as float32.
 WIDENS_FLOAT16 = "+f16c" in _HAS or binding.get_process_triple().startswith(("aarch64", "arm64"))
 
-# Every four-byte dot product, the portable one too, gives the same integers.
+# Every four-byte dot product, the portable one too, is exact.
 X86_BYTE_DOT = ("+avx512vnni" if _AVX512 else "+avxvnni") in _HAS
 ARM_BYTE_DOT = "+dotprod" in _HAS
-WEIGHT_OFFSET = 128 if X86_BYTE_DOT else 0  # That instruction wants one side unsigned.
-NIBBLE_OFFSET = 8  # So 4-bit levels are stored unsigned too, on every processor.
 # Older x86 has `vpmaddubsw`, which adds the products of bytes in pairs, to 16 bits.
 X86_PAIR_DOT = not X86_BYTE_DOT and ("+avx512bw" if _AVX512 else "+avx2") in _HAS
+WEIGHT_OFFSET = 128 if X86_BYTE_DOT or X86_PAIR_DOT else 0  # Both instructions want one side unsigned.
+NIBBLE_OFFSET = 8  # So 4-bit levels are stored unsigned too, on every processor.
 
 YIELD_SYMBOL = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
