@@ -154,17 +154,21 @@ def _gumbel_argmax(
 def _cutoff(values: Pointer, count: int, target: Float32, weighted: bool) -> Float32:
     """The greatest floor such that the values at or over it number `target`, or sum to it if `weighted`.
 
-    It bisects on bit patterns, and is the lowest finite number if no floor will do.
+    It bisects on bit patterns, and is the lowest finite number if no floor will do. It stops early at a lower
+    floor that keeps the same values.
     """
     low, high, floor = -0x7F7FFFFF, 0x7F800000, np.float32(LOWEST)
-    while low < high:
+    while low < high and (weighted or count > target):
         middle = (low + high + 1) >> 1
         trial = np.uint32(middle if middle >= 0 else 0x80000000 - middle).view(np.float32)
         sums = splat(0.0)
         for at in range(0, count, LANES):
             lanes = load(values + at)
             sums = sums + if_below(lanes, trial, 0.0, lanes if weighted else splat(1.0))
-        if lane_sum(sums) >= target:
+        total = lane_sum(sums)
+        if total == target and not weighted:
+            return trial
+        if total >= target:
             low, floor = middle, trial
         else:
             high = middle - 1
