@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gptserve.backends.cpu.emitting.emitter import Table, emit
 from gptserve.backends.cpu.layout.target import PANEL
 from gptserve.backends.cpu.runtime.kv_pool import BlockLayout
+from gptserve.backends.cpu.runtime.micro_batches import MicroBatches
 from gptserve.backends.cpu.runtime.workspace import Workspace, token_work
 from gptserve.backends.cpu.weights.packed import PackedModel
 from gptserve.backends.interface import Capacity, Ceilings, Chunk, SampledToken, Step
@@ -67,13 +68,18 @@ class CpuRunner:
             )
             self._table = emit(program, weights, self._space)
             on_failure.pop_all()
+        self._micro_batches, self._was_split = MicroBatches(model, self._space), False
         self.pool = self._space.pool.memory
         blocks = self._space.pool.main.view(np.int32)
         self._pages = blocks[: capacity.cache_blocks, ::PAGE_WORDS]  # This has one word of each page.
         self._prefaulted_blocks = 0
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
-        results = self._space.step(self._table.entries, chunks)
+        if batches := self._micro_batches.split(chunks):
+            results = self._micro_batches.step(batches)
+        else:
+            results = self._space.step(self._table.entries, chunks)
+        self._was_split = bool(batches)
         if len(chunks[0].tokens) <= len(chunks[0].specs):  # A prefill's first token must not wait for this.
             self._prefault(chunks[-1].blocks[-1])
         return results
@@ -100,6 +106,8 @@ class CpuRunner:
         return lambda chunks: self._space.step(table.entries, chunks)
 
     def logits(self) -> NDArray[np.float32]:
+        if self._was_split:
+            return self._micro_batches.logits()
         return self._table.logits.values(self._space.tables.spec_count)
 
     def measure_ceilings(self) -> Ceilings:

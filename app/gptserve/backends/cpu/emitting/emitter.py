@@ -53,8 +53,7 @@ class _Emitter:
     def __init__(self, program: Program, weights: Packed, space: Workspace, keep_inputs: bool) -> None:
         self._program, self._weights, self._pool = program, weights, space.pool
         self._keep_inputs = keep_inputs
-        panel_bytes = sum(layer.panels.nbytes for layers in weights.linears.values() for layer in layers)
-        self._streamed = panel_bytes >= MIN_STREAMED_BYTES
+        self._from_memory = weights.panel_bytes >= MIN_STREAMED_BYTES
         self._arena = arena = Arena()
         narrow = set() if keep_inputs else _narrow_buffers(program, weights)
         self._buffers = Buffers(arena, space.capacity, space.threads, weights.floats, narrow)
@@ -100,7 +99,7 @@ class _Emitter:
             **target.fields("target"),
             **(self._buffers.of(matmul.residual).fields("residual") if matmul.residual else {}),
             **first.fields(),
-            **(_stream_fields(first) if self._streamed else {}),
+            **_stream_fields(first, self._from_memory),
             "size": first.shape[0] // (2 if matmul.gated else 1),
             "matrices": self._records.write(MATRIX, *matrices),
             "activation": Function[matmul.activation.upper()] if matmul.activation else 0,
@@ -231,10 +230,12 @@ def _input_words(layer: Linear) -> int:
     return depth_of(inputs, True) * (1 if _reads_narrow(layer) else 2)
 
 
-def _stream_fields(layer: Linear) -> dict[str, int]:
+def _stream_fields(layer: Linear, from_memory: bool) -> dict[str, int]:
     """These were measured on a Zen 3. With more rows, moving the sums at each slice costs what it gains."""
     depth = layer.panels.shape[1]
-    if layer.is_integer:
+    if not from_memory:
+        rows, slice_depth = int(not layer.is_integer), depth
+    elif layer.is_integer:
         rows, slice_depth = 2, depth // ceil_div(layer.shape[1], GROUP)
     else:
         rows, slice_depth = (4, 8) if layer.format == Format.FLOATS else (2, 16)

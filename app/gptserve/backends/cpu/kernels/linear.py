@@ -7,7 +7,7 @@ from gptserve.backends.cpu.kernels.functions import activate
 from gptserve.backends.cpu.kernels.indexing import as_index
 from gptserve.backends.cpu.kernels.readers import band_at, matrix_at
 from gptserve.backends.cpu.kernels.rowwise import copy
-from gptserve.backends.cpu.kernels.tile import multiply, tile_rows
+from gptserve.backends.cpu.kernels.tile import multiply, multiply_row, tile_rows
 from gptserve.backends.cpu.language.primitives import (
     Pointer,
     Record,
@@ -19,12 +19,12 @@ from gptserve.backends.cpu.language.primitives import (
     out_of_line,
 )
 from gptserve.backends.cpu.language.vectors import load, store_at
-from gptserve.backends.cpu.layout.sizes import BAND_ROWS, LINE, STREAMS
+from gptserve.backends.cpu.layout.records import Format
+from gptserve.backends.cpu.layout.sizes import BAND_ROWS, LINE, STREAM_PREFETCH_WORDS, STREAMS
 from gptserve.backends.cpu.layout.target import LANES, PANEL, TILE_ROWS
 
-# These change the speed and no result. The distances were measured, and the size is an estimate.
+# These change the speed and no result. The distance was measured, and the size is an estimate.
 PREFETCH_WORDS = 32 * PANEL  # A lone tile prefetches this far ahead of itself.
-STREAM_PREFETCH_WORDS = 192  # Streams share the fetches that can be under way.
 SMALL_LAYER_WORDS = 1 << 17  # Each core's own cache can hold a layer of 512 KiB.
 
 
@@ -116,7 +116,10 @@ def _multiply_streams(
     x, stride = _inputs(op, first, rows, sums + STREAMS * stream_sums)
     for panel in range(index, end, step):
         _claim_targets(op, panel, first, rows)
-    for at in range(0, depth, op.slice_depth):
+    together = rows == 1 and streams == STREAMS and form < Format.BYTES
+    if together:
+        multiply_row(depth, form, x, weights, biases, step, sums)
+    for at in range(0, 0 if together else depth, op.slice_depth):
         for stream in range(streams):
             panel, out = weights + (stream * step * depth + at) * PANEL, sums + stream * stream_sums
             start, start_stride = (out, PANEL) if at else (biases + stream * step * PANEL, 0)

@@ -39,6 +39,8 @@ from gptserve.backends.cpu.language.primitives import (
     floats,
     ints,
     kernel,
+    longs,
+    out_of_line,
 )
 from gptserve.backends.cpu.layout.records import Kind
 from gptserve.backends.cpu.layout.sizes import (
@@ -109,12 +111,29 @@ def _take_tasks(state: Record, thread: int, alone: bool) -> int:
         while atomic_load(own + LEFT) > 0:
             left = atomic_add(own + LEFT, -1)
             if left > 0:
-                _do_task(state, entry_at(state.entries, counters[CURRENT]), own[END] - left, thread)
+                entry, task = entry_at(state.entries, counters[CURRENT]), own[END] - left
+                if entry.kind == Kind.MICRO_BATCHES:
+                    _replay_alone(state_at(longs(floats(entry.details))[1 + task], 0))
+                else:
+                    _do_task(state, entry, task, thread)
                 finished, empty = finished + 1, 0
         shares = atomic_load(counters + SHARES)
         if alone or empty >= min(shares - 1, EMPTY_RANGES_SEEN):
             return finished
         share = (share + 1) % shares
+
+
+@kernel
+def _replay_alone(state: Record) -> None:
+    """A whole step and its runs, on this thread."""
+    out_of_line()
+    while True:
+        for index in range(state.entry_count):
+            entry = entry_at(state.entries, index)
+            for task in range(_prepare_tasks(state, entry)):
+                _do_task(state, entry, task, 0)
+        if not continue_runs(state):
+            return
 
 
 @kernel
@@ -171,6 +190,7 @@ def _rows(state: Record, entry: Record) -> int:
 @kernel
 def _prepare_tasks(state: Record, entry: Record) -> int:
     """Count an entry's tasks. For experts, that takes sorting the rows, which its tasks then rely on."""
+    out_of_line()
     counts, rows = counts_at(state.counts, 0), _rows(state, entry)
     if entry.kind == Kind.ROW_PROGRAM:
         program = row_program_at(entry.details, 0)
@@ -179,6 +199,8 @@ def _prepare_tasks(state: Record, entry: Record) -> int:
         matmul = matmul_at(entry.details, 0)
         bands = group_by_expert(matmul, rows) if matmul.experts else band_count(state, matmul, rows)
         return int(bands * tasks_per_band(state, matmul, rows))
+    if entry.kind == Kind.MICRO_BATCHES:
+        return int(longs(floats(entry.details))[0])
     if entry.kind == Kind.QUANTIZING:
         return int(quantizing_at(entry.details, 0).panels)
     if entry.kind == Kind.ATTENTION:
@@ -190,6 +212,7 @@ def _prepare_tasks(state: Record, entry: Record) -> int:
 
 @kernel
 def _do_task(state: Record, entry: Record, task: int, thread: int) -> None:
+    out_of_line()
     rows = _rows(state, entry)
     scratch = floats(state.scratch) + thread * state.scratch_stride
     if entry.kind == Kind.ROW_PROGRAM:

@@ -14,6 +14,7 @@ class Kind(IntEnum):
     ATTENTION = auto()
     SAMPLING = auto()
     QUANTIZING = auto()  # This rounds a matrix, once, at load.
+    MICRO_BATCHES = auto()  # Its details are a count and that many addresses of states, each for one thread.
 
 
 class StepKind(IntEnum):

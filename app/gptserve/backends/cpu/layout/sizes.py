@@ -12,6 +12,7 @@ BAND_ROWS = 192
 # With few rows, a task reads this many panels at once. On a Zen 3, one core then reads a quarter faster,
 # and eight streams are no better.
 STREAMS = 4
+STREAM_PREFETCH_WORDS = 192  # Streams share the fetches that can be under way. It was measured there too.
 
 # Attention takes its keys in splits that begin at multiples of this, which decides the order of its sums.
 # A tile's scores then fit in L1, and a split's keys and values in L2.

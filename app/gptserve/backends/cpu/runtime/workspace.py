@@ -40,12 +40,14 @@ def token_work(program: Program) -> int:
 class Workspace:
     """The memory and threads in which any table of one program can be executed. `paired` KV is bfloat16."""
 
-    def __init__(self, program: Program, paired: bool, capacity: Capacity, threads: int) -> None:
+    def __init__(
+        self, program: Program, paired: bool, capacity: Capacity, threads: int, pool: KvPool | None = None
+    ) -> None:
         self.capacity, self.threads = capacity, threads
         self._arena = arena = Arena()
         self._token_work = token_work(program)
         graph, cache = program.graph, program.cache
-        self.pool = KvPool(BlockLayout.of(cache, paired), capacity)
+        self.pool = pool or KvPool(BlockLayout.of(cache, paired), capacity)
 
         layout = Layout.plan(graph, capacity, capacity.step_tokens, span_rows=PANEL)
         self.tables = StepTables(layout, arena.zeros(layout.words, np.int32))
@@ -58,6 +60,7 @@ class Workspace:
         inputs = round_up(max((matmul.source.width for matmul in program.matmuls), default=0), GROUP)
         scratch = round_up(scratch_words(head_room, group, graph.vocab_size, inputs), SLOT_WORDS)
         fixed = {
+            "threads": 1,
             **{name: address(view) for name, view in self.tables.views.items()},
             "results": address(self._results),
             "counters": address(arena.zeros(RANGES + threads * SLOT_WORDS, np.int32)),
@@ -78,27 +81,34 @@ class Workspace:
         self._state = state = arena.zeros(1, STATE)
         for name, value in fixed.items():
             state[name] = value
-        self._address = address(state)
+        self.address = address(state)
         self._step_threads = state["threads"]
         self._entries: NDArray[np.void] | None = None
-        self._worker_pool = WorkerPool(self._address, threads)
+        self._worker_pool = WorkerPool(self.address, threads)
 
     def step(self, entries: NDArray[np.void], chunks: Sequence[Chunk]) -> list[SampledToken]:
         self.tables.fill(chunks)
         rows = self.tables.row_count + chunks[0].run
         self.execute(entries, rows * self._token_work // MULTIPLY_ADDS_PER_WORKER)
+        return self.results()
+
+    def results(self) -> list[SampledToken]:
         return read_results(self._results, self.tables.scored)
+
+    def use(self, entries: NDArray[np.void]) -> None:
+        """Make this the table that the kernels replay."""
+        self._entries = entries
+        self._state["entries"], self._state["entry_count"] = address(entries), len(entries)
 
     def execute(self, entries: NDArray[np.void], workers: int) -> None:
         """One call into the kernels, with at most this many threads beside the caller's."""
         # The kernels are compiled no sooner than this, because memory is at its peak while a model is loaded.
         replay = compiled_replay()
         if entries is not self._entries:
-            self._entries = entries
-            self._state["entries"], self._state["entry_count"] = address(entries), len(entries)
+            self.use(entries)
         self._step_threads[0] = 1 + min(workers, len(self._worker_pool))
         self._worker_pool.wake(workers)
-        replay(self._address, 0)
+        replay(self.address, 0)
 
     def close(self) -> None:
         self._worker_pool.close()

@@ -59,6 +59,10 @@ class Packed:
     floats: dict[str, Floats]  # These are the vectors, the rotary tables and the biases by distance.
     paired: bool  # What may be rounded is no finer than bfloat16, and so is the KV.
 
+    @property
+    def panel_bytes(self) -> int:
+        return sum(layer.panels.nbytes for layers in self.linears.values() for layer in layers)
+
 
 @dataclass(frozen=True)
 class PackedModel:
