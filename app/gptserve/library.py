@@ -8,7 +8,6 @@ from typing import Any, Generic, Literal, NoReturn, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.admission import is_batch
 from gptserve.engine.chat.conversation import ConversationFields
 from gptserve.engine.chat.parts import ChatCompletion, Part
@@ -21,6 +20,7 @@ from gptserve.engine.outbox import merged
 from gptserve.engine.request import Request
 from gptserve.engine.results import Completion, Delta
 from gptserve.hosting.arguments import read_arguments
+from gptserve.hosting.settings import EngineSettings
 from gptserve.hosting.startup import start_engine
 
 Prompt = str | list[int]
@@ -62,7 +62,7 @@ class LanguageModel:
     """A loaded model. It is safe to share between threads, whose requests are batched together."""
 
     def __init__(self, model: object = None, **settings: Any) -> None:
-        self._engine = start_engine(*read_arguments(model, settings, RunnerSettings), max_queue=None)
+        self._engine = start_engine(*read_arguments(model, settings, EngineSettings), max_queue=None)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @property

@@ -97,7 +97,7 @@ def test_a_token_with_no_row_matters_only_if_prompts_are_given_it(tmp_path):
 
 
 def test_the_default_template_is_chosen_as_transformers_chooses(folder):
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
+    named = [{"name": "rag", "template": "tools"}, {"name": "default", "template": "named"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert load_model(folder).defaults.chat_template == "named"
     (folder / "chat_template.jinja").write_bytes(b"in a\r\nfile")

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, IPvAnyNetwork, SecretStr, ValidationInfo, field_validator
 
-from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.options import Pooling
+from gptserve.hosting.settings import EngineSettings
 
 EMPTY_VARIABLE = object()  # As `api_key`, it stands for a variable that is set but empty.
 
@@ -71,7 +71,7 @@ class AccessSettings(BaseModel):
         return names
 
 
-class ServerSettings(AccessSettings, RunnerSettings):
+class ServerSettings(AccessSettings, EngineSettings):
     """How models are served, besides how they are run. It reads no variable itself; see variables.py."""
 
     max_queue: int = Field(

@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 from gptserve.api.settings import AccessSettings, ServerSettings
 from gptserve.backends.settings import RunnerSettings
 from gptserve.engine.options import GenerationOptions
+from gptserve.hosting.settings import EngineSettings
 from gptserve_model.errors import GptserveError, first_problem
 from gptserve_model.importing.settings import ImportSettings, flag
 
@@ -32,6 +33,7 @@ METAVARS = {
     "ByteSize": "SIZE",
     "dict": "JSON",
     "Path": "FILE",
+    "TemplateSource": "FILE",
     "SecretStr": "KEY",
     "IPvAnyNetwork": "ADDRESS",
 }
@@ -40,6 +42,7 @@ GROUPS: dict[type[BaseModel], str] = {
     GenerationOptions: "Generation",
     AccessSettings: "Address and access",
     RunnerSettings: "Running the model",
+    EngineSettings: "Running the model",
     ServerSettings: "Requests and the log",
     ImportSettings: "A checkpoint that other code saved",
 }

@@ -1,6 +1,7 @@
 """Sorts the keywords of `load` and `serve` into those that describe the model and those that run it."""
 
 import sys
+from collections.abc import Set
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -31,10 +32,10 @@ def read_arguments(
             from gptserve_model.importing.modules.live import LiveModule
 
             source, importing = LiveModule(model, take(ModuleSettings)), ImportSettings()
-            _refuse(remaining, ImportSettings, "a checkpoint file that other code saved")
+            _refuse(remaining.keys(), ImportSettings, "a checkpoint file that other code saved")
         elif model is None or isinstance(model, str | PathLike):
             source, importing = model, take(ImportSettings)
-            _refuse(remaining, ModuleSettings, "a torch module")
+            _refuse(remaining.keys() - kind.model_fields.keys(), ModuleSettings, "a torch module")
         else:
             raise GptserveError(
                 f"a model is a torch module, a path or a hub name, not a {type(model).__name__}"
@@ -50,6 +51,6 @@ def _is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def _refuse(keywords: dict[str, Any], fields: type[BaseModel], purpose: str) -> None:
-    if misplaced := keywords.keys() & fields.model_fields.keys():
+def _refuse(keywords: Set[str], fields: type[BaseModel], purpose: str) -> None:
+    if misplaced := keywords & fields.model_fields.keys():
         raise GptserveError(f"{min(misplaced)}: it is only for {purpose}")

@@ -11,6 +11,8 @@ from gptserve.engine.lookahead.kinds import lookaheads_for
 from gptserve.engine.time_slicer import TimeSlicer
 from gptserve.hosting.heap import trim_heap
 from gptserve.hosting.runners import Source, open_runner
+from gptserve.hosting.settings import EngineSettings
+from gptserve_model.chat.template_files import with_template
 from gptserve_model.importing.settings import ImportSettings
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,8 @@ def start_engine(
         )
     info, parameters, runner = open_runner(source, importing, settings)
     info = replace(info, name=name or info.name)
+    if isinstance(settings, EngineSettings) and settings.chat_template:
+        info = with_template(info, settings.chat_template)
     lookaheads = lookaheads_for(runner, settings.speculation)
     engine = Engine(
         info, runner, lookaheads, max_queue=max_queue, threads=threads, time_slicer=time_slicer

@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -60,6 +60,8 @@ def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
         text = compiled(source).render(json.loads(line))
     except MemoryError:
         return {"error": "needs too much memory"}
+    except TemplateSyntaxError as error:
+        return {"error": f"is not valid Jinja: line {error.lineno}: {error.message!s:.500}"}
     except Exception as error:  # A template can raise anything.
         return {"refusal": f"{error!s:.500}"}
     if len(text) > 2 * len(line) + extra_characters:

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from gptserve.backends.settings import RunnerSettings
 from gptserve.cli.flags import flags
 from gptserve.engine.options import GenerationOptions
+from gptserve.hosting.settings import EngineSettings
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import ImportSettings
 
 
 @flags("importing", ImportSettings)
-@flags("settings", RunnerSettings)
+@flags("settings", EngineSettings)
 @flags("options", GenerationOptions, show_defaults=False)
 def run(
     model: Annotated[
@@ -25,7 +25,7 @@ def run(
     ] = None,
     *,
     options: GenerationOptions,
-    settings: RunnerSettings,
+    settings: EngineSettings,
     importing: ImportSettings,
 ) -> None:
     """Talk with a model in the terminal, with no server.

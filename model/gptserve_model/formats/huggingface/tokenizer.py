@@ -15,6 +15,7 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, 
 from gptserve_model.config import GenerationDefaults, SamplingDefaults
 from gptserve_model.errors import ModelError, TextError
 from gptserve_model.formats.huggingface.folder import CONFIG, SMALL_FILES, ModelFolder
+from gptserve_model.formats.huggingface.named_templates import as_one_template
 from gptserve_model.formats.kinds import refuse_placeholder
 from gptserve_model.tokenizers.tokenizer import PROBES, Tokenizer
 
@@ -125,7 +126,7 @@ def defaults_from(
 
 def _default_template(theirs: TheirTokenizer) -> str | None:
     templates = theirs.chat_template
-    template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+    template: str | None = as_one_template(templates) if isinstance(templates, dict) else templates
     return template
 
 

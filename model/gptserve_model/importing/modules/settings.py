@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
 
+from gptserve_model.chat.template_files import read_template
 from gptserve_model.config import GenerationDefaults, OnContextFull
 
 
@@ -27,6 +28,11 @@ class ModuleSettings(BaseModel):
     @classmethod
     def _one_or_several(cls, ids: Any) -> Any:
         return () if ids is None else (ids,) if isinstance(ids, int) else ids
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _text_or_a_file(cls, given: Any) -> str | None:
+        return None if given is None else read_template(given)
 
     def over(self, defaults: GenerationDefaults) -> GenerationDefaults:
         """The tokenizer's defaults, with those that were given in their place."""
