@@ -4,6 +4,7 @@ import pytest
 
 from gptserve.backends.cpu.runner import CpuRunner
 from gptserve.engine.errors import UnavailableError
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 from tests.support.models import BIASES, LLAMA, random_model, reciting_model
 from tests.support.running import answer, answers, open_engine
 
@@ -44,11 +45,42 @@ def test_what_a_run_makes_past_the_end_is_dropped(steps, options, text):
     assert result.usage.completion_tokens == len(result.token_ids) == len(text) + 1 + len(options)
 
 
-def test_the_first_token_does_not_wait_for_a_run_and_a_changing_mask_gets_none(steps):
+def test_the_first_token_does_not_wait_for_a_run_and_a_run_ends_with_min_tokens(steps):
     with open_engine(random_model(), speculation=False) as engine:
         answer(engine, [1], max_new_tokens=9)
-        answer(engine, [1], max_new_tokens=3, min_tokens=3)
-    assert [chunks[0].run for chunks in steps] == [0, 7, 0, 0, 0]
+        answer(engine, [1], max_new_tokens=9, min_tokens=4)
+    assert [chunks[0].run for chunks in steps] == [0, 7, 0, 2, 4]
+
+
+GRAMMARS = [
+    {"regex": r"([a-f]{9,}\.[0-9]{3,}; )+"},
+    {"regex": r"[a-z]{30}[0-9]{30}", "repetition_penalty": 1.3},
+    {"regex": r"[a-z ]+", "min_tokens": 20},
+    {"json_schema": {"type": "array", "items": {"type": "string"}, "minItems": 9}},
+    {"json_schema": {"type": "array", "items": {"type": "number"}, "minItems": 9}},
+]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_grammar_gets_runs_while_its_mask_stays_the_same(steps, together):
+    tokenizer = Tokenizer.from_characters("abc")
+    model = random_model(tokenizer, eos_ids=(259,), vocab_size=260)
+    jobs = [("a", one | {"seed": seed, "max_new_tokens": 80}) for one in [*GRAMMARS, {}] for seed in range(3)]
+    with open_engine(model, speculation=False, limits={"run_rows": 0}) as engine:
+        expected = [answer(engine, prompt, **options) for prompt, options in jobs]
+    steps.clear()
+    with open_engine(model) as engine:
+        batches = [jobs] if together else [[job] for job in jobs]
+        assert [one for batch in batches for one in answers(engine, batch)] == expected
+    assert any(chunk.run > 1 and chunk.specs[-1].allowed is not None for chunks in steps for chunk in chunks)
+
+
+def test_one_grammar_among_many_shortens_their_runs_and_does_not_end_them(steps):
+    model = random_model(Tokenizer.from_characters("abc"), vocab_size=260)
+    jobs = [("a", {"regex": "([a-c][0-9])+", "max_new_tokens": 40})] + [("b", {"max_new_tokens": 40})] * 3
+    with open_engine(model, speculation=False) as engine:
+        answers(engine, jobs)
+    assert [0, 3, 3, 3] in [[chunk.run for chunk in chunks] for chunks in steps]
 
 
 def test_an_overflow_fails_a_request_only_if_its_answer_reaches_it():

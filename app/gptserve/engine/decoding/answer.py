@@ -98,8 +98,13 @@ class Answer:
         """The whole answer, if it needs no step at all."""
         return None if self.limit or self.scores_prompt else self._empty()
 
-    def extend(self, scores: list[SampledToken], new_tokens: list[SampledToken]) -> Output | None:
-        """Take more of the prompt's scores, and new tokens as far as the answer goes."""
+    def extend(
+        self, scores: list[SampledToken], new_tokens: list[SampledToken], one_mask: bool = False
+    ) -> Output | None:
+        """Take more of the prompt's scores, and new tokens as far as the answer goes.
+
+        If they were all sampled under `one_mask`, as in a run, they count only until the grammar's changes.
+        """
         for one in scores + new_tokens:
             if one.token == NO_TOKEN:
                 return UnavailableError(
@@ -109,9 +114,9 @@ class Answer:
             self.prompt_logprobs += map(self._logprob_entry, scores)
         if not new_tokens:
             return None
-        return self._append(new_tokens) if self.limit else self._empty()
+        return self._append(new_tokens, one_mask) if self.limit else self._empty()
 
-    def _append(self, new_tokens: list[SampledToken]) -> Output:
+    def _append(self, new_tokens: list[SampledToken], one_mask: bool) -> Output:
         sampler, constraint = self.sampler, self.sampler.constraint
         delta = self._new_delta()
         for one in new_tokens:
@@ -126,8 +131,8 @@ class Answer:
                 constraint = sampler.constraint
             if is_end or self._text.stopped or (constraint and constraint.complete):
                 return self._finish(delta, "stop")
-            if switched:  # The tokens after this one were sampled under other rules.
-                break
+            if switched or (one_mask and constraint and constraint.mask_changed):
+                break  # The tokens after this one were sampled under other rules.
         if sampler.index == self.limit:
             return self._finish(delta, "length")
         return constraint.dead_end() if constraint and constraint.stuck else delta

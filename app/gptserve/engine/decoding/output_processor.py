@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
 
 from gptserve.backends.interface import SampledToken
 from gptserve.engine.decoding.answer import Answer
@@ -11,7 +12,7 @@ from gptserve.engine.results import Output
 # which was set by hand to be well above what waking it costs.
 MASK_SECONDS_PER_THREAD = 0.001
 
-Job = tuple[Answer, list[SampledToken], list[SampledToken]]  # It holds the arguments of `Answer.extend`.
+Job = tuple[Answer, list[SampledToken], list[SampledToken], bool]  # These are `Answer.extend`'s arguments.
 
 
 class OutputProcessor:
@@ -21,15 +22,17 @@ class OutputProcessor:
         self._threads, self._pool = threads, ThreadPoolExecutor(threads, "gptserve-grammar")
 
     def process(self, jobs: Sequence[Job]) -> list[Output | None]:
-        constraints = [answer.sampler.constraint for answer, _, _ in jobs]
+        constraints = [job[0].sampler.constraint for job in jobs]
         mask_seconds = sum([constraint.seconds for constraint in constraints if constraint])
         extra_threads = min(self._threads - 1, len(jobs) - 1, int(mask_seconds / MASK_SECONDS_PER_THREAD))
+        if extra_threads <= 0:
+            return list(starmap(Answer.extend, jobs))
         outputs: list[Output | None] = [None] * len(jobs)
         unclaimed = iter(list(enumerate(jobs)))  # Taking from a list's iterator is atomic.
 
         def work() -> None:
-            for index, (answer, scores, new_tokens) in unclaimed:
-                outputs[index] = answer.extend(scores, new_tokens)
+            for index, job in unclaimed:
+                outputs[index] = Answer.extend(*job)
 
         futures = [self._pool.submit(work) for _ in range(extra_threads)]
         work()

@@ -16,6 +16,7 @@ from gptserve.engine.options import GenerationOptions, random_seed
 from gptserve_model.info import ModelInfo
 
 MAX_INVERSE_TEMPERATURE = 1e30  # It and its reciprocal are well inside float32, which the kernels use.
+MASK_CHANGES_KEPT = 0.85  # So about the last seven tokens tell how often a grammar's mask changes.
 
 
 def end_ids(model: ModelInfo, options: GenerationOptions) -> frozenset[int]:
@@ -40,6 +41,7 @@ class Sampler:
         self.constraint = constraint
         self.index = 0  # This is the index in the answer of the token that is sampled next.
         self.switched_at = 0  # This is the index from which the last `switch` applies.
+        self._mask_change_rate = 1.0
         self._eos_ids, self._vocab_size = model.defaults.eos_ids, model.vocab_size
         self._first_counter, self._min_tokens = first_counter(self.seed, choice), options.min_tokens
         self._logprobs = -1 if options.logprobs is None else options.logprobs
@@ -71,6 +73,14 @@ class Sampler:
             *self._filters, counter, self._logprobs, self._penalties.adjustments, allowed, *self._strengths
         )
 
+    def steady_tokens(self, most: int) -> int:
+        """How many tokens after the next, up to `most`, are expected to have the same mask as it."""
+        if self.index < self._min_tokens:
+            most = min(most, self._min_tokens - self.index - 1)
+        if self.constraint and self._mask_change_rate * (most + 1) > 1:
+            most = int(1 / self._mask_change_rate) - 1
+        return most
+
     def scoring_spec(self, token: int) -> SampleSpec:
         """How to get the log-probability of a token of the prompt."""
         return SampleSpec(logprobs=self._logprobs, forced=token)
@@ -86,6 +96,8 @@ class Sampler:
             self._penalties.count(token)
         if self.constraint and token not in self.end_ids:
             self.constraint.advance(token)
+            self._mask_change_rate *= MASK_CHANGES_KEPT
+            self._mask_change_rate += (1 - MASK_CHANGES_KEPT) * self.constraint.mask_changed
 
     def switch(self, constraint: Constraint | None, may_end: bool = True) -> None:
         """Sample under another grammar, or under none. Tokens that were sampled ahead no longer count."""

@@ -10,6 +10,21 @@ from gptserve.engine.plan import PlanEntry
 from gptserve.engine.request import Request
 
 MIN_RUN_TOKENS = 2  # Below this, speculation is left to make more of the step. It was set by hand.
+# A request whose mask has changed stands still until the others' runs end, so those are kept this short.
+# It was set by hand.
+RUN_TOKENS_BESIDE_A_GRAMMAR = 3
+
+
+def lengths_under_masks(entries: Sequence[PlanEntry], length: int) -> list[int] | None:
+    """Runs of up to `length` for a step in which masks may change, or None if they would gain little.
+
+    Only the host can compute a grammar's next mask, so a run presumes that it stays the same, as it does
+    inside a string. What was sampled after a change is dropped.
+    """
+    steady = [e.request.answer.sampler.steady_tokens(length) if e.samples_next else None for e in entries]
+    longest = max(RUN_TOKENS_BESIDE_A_GRAMMAR, min([one for one in steady if one is not None], default=0))
+    lengths = [min(one or 0, longest) for one in steady]
+    return lengths if sum(lengths) >= len(entries) else None
 
 
 class Runs:
@@ -24,13 +39,15 @@ class Runs:
 
     def wanted_room(self, entries: Sequence[PlanEntry], running: int) -> list[int] | None:
         length = min(self._longest, self._run_rows // (WEIGHT_READ_ROWS + len(entries)) - 1)
-        # A grammar needs Python between tokens, and would stand still while the others ran.
-        if length < MIN_RUN_TOKENS or any(entry.request.answer.sampler.masks_change for entry in entries):
+        if length < MIN_RUN_TOKENS:
             return None
+        masked = any(entry.request.answer.sampler.masks_change for entry in entries)
         if any(entry.request.is_cropped for entry in entries):
-            return self._for_cropped_windows(entries, running)
+            return None if masked else self._for_cropped_windows(entries, running)
         if sum([entry.count for entry in entries]) >= self._step_tokens:
             return None  # More prompts are waiting, and a run would keep them out of the batch.
+        if masked:
+            return lengths_under_masks(entries, length)
         return [length if entry.samples_next else 0 for entry in entries]
 
     def propose(self, entries: Sequence[PlanEntry], should_stop: Callable[[], bool]) -> bool:

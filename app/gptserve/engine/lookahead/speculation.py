@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from gptserve.backends.interface import Capacity, SampledToken, Step
 from gptserve.engine.lookahead.guess_chain import MAX_SEARCHED_TOKENS, GuessChain, as_characters
+from gptserve.engine.lookahead.runs import lengths_under_masks
 from gptserve.engine.lookahead.speculation_policy import MAX_MATCH_TOKENS, SpeculationPolicy, StepChoice
 from gptserve.engine.plan import PlanEntry
 from gptserve.engine.request import Request
@@ -127,7 +128,8 @@ class SelectiveSpeculation(Speculation):
         if any(entry.pending for entry in entries):
             return None
         requests = [entry.request for entry in entries]
-        if self.needs_tokens(requests) or any(request.answer.sampler.masks_change for request in requests):
+        masked = any(request.answer.sampler.masks_change for request in requests)
+        if self.needs_tokens(requests) or (masked and not lengths_under_masks(entries, MAX_GUESSES)):
             return super().wanted_room(entries, running)
         return None
 

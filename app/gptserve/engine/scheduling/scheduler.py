@@ -139,7 +139,7 @@ class Scheduler:
                 self.tokens_guessed += len(entry.guesses)
                 self.guesses_accepted += len(new_tokens) - 1
             entries.append(entry)
-            jobs.append((entry.request.answer, result[: entry.scored], new_tokens))
+            jobs.append((entry.request.answer, result[: entry.scored], new_tokens, entry.run > 0))
 
         for entry, output in zip(entries, self._output_processor.process(jobs), strict=True):
             if output is None:

@@ -75,6 +75,7 @@ class Constraint:
         self._is_guess, self._restarted_at = False, 0
         # Guesses start from this matcher, which has taken this many tokens.
         self._guess_matcher, self._guess_tokens_taken = grammar.start() if grammar.is_slow else None, 0
+        self._raw_mask = b""  # This is llguidance's last mask, unless `allowed` has been narrowed since.
         self._update_mask()
 
     def for_guess(self) -> "Constraint":
@@ -156,12 +157,16 @@ class Constraint:
         if self._matcher.is_error() and self._may_restart():
             self._restart()  # The lexer may only be full of states that a long answer has left behind.
             accepting, mask = self._matcher.is_accepting(), self._matcher.compute_bitmask()
-        # The mask is replaced and never changed afterwards, since copies and specs share it.
-        self.allowed: NDArray[np.int32] = np.frombuffer(mask, np.int32)[: -(-size // 32)].copy()
-        if size % 32:  # The EOS that was lent to llguidance lies past the vocabulary, so its bit is cleared.
-            self.allowed[-1] &= (1 << size % 32) - 1
-        if self._number and EXPONENT_BEGUN.fullmatch(self._number):
-            self._forbid_overflow()
+        may_overflow = self._number and EXPONENT_BEGUN.fullmatch(self._number)
+        self.mask_changed = bool(may_overflow) or mask != self._raw_mask
+        if self.mask_changed:
+            # The mask is replaced and never changed afterwards, since copies and specs share it.
+            self.allowed: NDArray[np.int32] = np.frombuffer(mask, np.int32)[: -(-size // 32)].copy()
+            if size % 32:  # The EOS that was lent to llguidance lies past the vocabulary.
+                self.allowed[-1] &= (1 << size % 32) - 1
+            if may_overflow:
+                self._forbid_overflow()
+            self._raw_mask = b"" if may_overflow else mask
         blocked = self._matcher.is_stopped() or not np.count_nonzero(self.allowed)
         # A matcher that fails stops too, and offers EOS as if the answer were whole.
         self.complete = blocked and accepting and not self._matcher.is_error()
