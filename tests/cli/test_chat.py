@@ -13,6 +13,7 @@ from gptserve.engine.options import GenerationOptions
 from gptserve_model.config import GenerationDefaults
 from gptserve_model.formats.checkpoint import save_checkpoint
 from gptserve_model.tokenizers.tokenizer import Tokenizer
+from tests.support.chats import QUESTION, QWEN, saying
 from tests.support.models import random_model, reciting_model
 from tests.support.running import open_engine
 from tests.support.terminals import on_a_terminal
@@ -81,6 +82,19 @@ def test_control_characters_never_reach_the_output(chat, tmp_path):
     save_checkpoint(replace(model, defaults=DEFAULTS), tmp_path / "rude.safetensors")
     result = chat(b"hi\n", tmp_path / "rude.safetensors", "--max-new-tokens", 11)
     assert result.stdout == "\ufffd[2J\ufffdok\n\ufffd\n"
+
+
+def test_reasoning_stays_out_of_the_answers(chat, tmp_path):
+    model = saying(QWEN, {"messages": QUESTION}, "<think>\nIt may rain.\n</think>\n\nYes.")
+    save_checkpoint(model, tmp_path / "thinker.safetensors")
+    result = chat(QUESTION[0]["content"].encode(), tmp_path / "thinker.safetensors")
+    assert result.stdout == "Yes.\n" and "Thinking: It may rain.\n" in result.stderr
+
+
+def test_a_template_may_come_from_a_file(chat, tmp_path):
+    (tmp_path / "play.jinja").write_text("{{ messages[-1].content }}:\n")
+    result = chat(b"ROMEO\n", "--chat-template", tmp_path / "play.jinja", "--max-new-tokens", 9)
+    assert result.returncode == 0 and result.stdout.strip()
 
 
 def test_a_model_with_no_template_says_what_to_do(chat):

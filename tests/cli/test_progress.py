@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 
 import pytest
 
+from tests.formats.test_huggingface_hub import hub  # noqa: F401
 from tests.hosting.test_catalog import save
+from tests.support.folders import save_tiny
 from tests.support.running import server_process
 from tests.support.terminals import on_a_terminal
 
@@ -24,6 +27,19 @@ def test_a_first_start_shows_its_work_and_a_cached_one_has_none(model):
             shown = terminal.read_until("Ready at")
         assert ("Packing weights" in shown, "Quantizing weights" in shown, "\x1b" in shown) == (first,) * 3
         assert "Loaded new" in shown
+
+
+def test_a_download_and_a_conversion_are_shown_only_the_first_time(hub, tmp_path, monkeypatch):  # noqa: F811
+    save_tiny("llama", tmp_path / "tiny")
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    with on_a_terminal("serve", "us/tiny", "--port", 0) as terminal:
+        shown = terminal.read_until("Ready at")
+    assert re.search(r"model.safetensors: +\d+%", shown) and "Converting us/tiny" in shown
+    with on_a_terminal("serve", "us/tiny", "--port", 0) as terminal:
+        assert "%" not in terminal.read_until("Ready at")
 
 
 def test_a_json_log_has_none_even_on_a_terminal(model):

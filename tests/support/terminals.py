@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 ON_A_TERMINAL = """
 import fcntl, signal, termios
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+termios.tcsetwinsize(0, (24, 100))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from gptserve.cli import main
 main()
@@ -42,7 +43,7 @@ def on_a_terminal(*arguments):
     process = subprocess.Popen(
         [sys.executable, "-c", ON_A_TERMINAL, *map(str, arguments)],
         stdin=theirs, stdout=theirs, stderr=theirs,
-        start_new_session=True, env=os.environ | {"TERM": "xterm", "COLUMNS": "100", "INPUTRC": os.devnull},
+        start_new_session=True, env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
     )  # fmt: skip
     os.close(theirs)
     with process:

@@ -40,7 +40,7 @@ def download_first(name: str, files: list[str], revision: str | None = None) -> 
 
     repository, revision = _split(name, revision)
     unreachable = None
-    with _explained(name):
+    with _explained(name, with_bars=True):
         for file in files:
             try:
                 return Path(hf_hub_download(repository, file, revision=revision))
@@ -68,9 +68,9 @@ def _split(name: str, revision: str | None = None) -> tuple[str, str | None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, with_bars: bool = False) -> Iterator[None]:
     try:
-        with _quiet_client():
+        with _quiet_client(with_bars):
             yield
     except Exception as error:  # The hub's own errors share no base with its HTTP client's.
         raise ModelError(_explanation(name, error)) from None
@@ -106,8 +106,11 @@ def _explanation(name: str, error: Exception) -> str:
 
 
 @contextmanager
-def _quiet_client() -> Iterator[None]:
-    """The client writes straight to stderr, which would break a log. A terminal still shows progress."""
+def _quiet_client(with_bars: bool) -> Iterator[None]:
+    """The client writes straight to stderr, which would break a log. A terminal may still show progress.
+
+    A snapshot gets no bars, since the client draws them even when there is nothing to download.
+    """
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -116,7 +119,7 @@ def _quiet_client() -> Iterator[None]:
 
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
-    hide_bars = not (are_progress_bars_disabled() or (sys.stderr and sys.stderr.isatty()))
+    hide_bars = not (are_progress_bars_disabled() or (with_bars and sys.stderr and sys.stderr.isatty()))
     logger.setLevel(logging.CRITICAL)
     if hide_bars:
         disable_progress_bars()
