@@ -5,7 +5,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from gptserve.hosting.catalog import Catalog
 from tests.api.browser.models import TALKER, WRITER
@@ -22,6 +22,7 @@ def open_stepwise(model):
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert program, "these tests need Chromium on the PATH"
+    expect.set_options(timeout=30_000)  # A busy machine delays attention maps, whose priority is low.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

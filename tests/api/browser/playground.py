@@ -47,7 +47,7 @@ class Playground:
         return sent.value.post_data_json
 
     def wait(self):
-        expect(self.output).to_have_attribute("aria-busy", "false", timeout=30_000)
+        expect(self.output).to_have_attribute("aria-busy", "false")
 
     def ask(self, text):
         body = self.start(text)

@@ -20,7 +20,7 @@ def open_generate(page):
 
 def expect_answer(operation, part):
     operation.get_by_role("button", name="Execute").click()
-    expect(operation.locator(".live-responses-table")).to_contain_text(part, timeout=30_000)
+    expect(operation.locator(".live-responses-table")).to_contain_text(part)
 
 
 def test_it_sends_a_request_even_behind_a_proxys_prefix(visit, client):
