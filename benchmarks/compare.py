@@ -12,6 +12,7 @@ of JSON, runs it in its own process with no HTTP, and answers with a line.
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import shlex
@@ -88,36 +89,38 @@ def main(stack: ExitStack) -> None:
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file to take prompts from")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--turns", type=int, default=3, help="the table has the median turn")
+    parser.add_argument("--each", type=int, default=2, help="requests from each client in a turn")
     parser.add_argument("--rounds", type=int, default=1, help="makes each turn this many times longer")
     parser.add_argument("--prompt-chars", type=int, default=200)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128], help="the lengths of the answers")
     parser.add_argument("--seed", type=int, default=0, help="change it to repeat a run on the same servers")
     args = parser.parse_args()
     peers = {name: open_peer(where, stack) for name, _, where in (peer.partition("=") for peer in args.peers)}
     text, rng = args.text.read_text(encoding="utf-8-sig"), random.Random(args.seed)
 
-    def take_turns(clients: int, requests: int) -> dict[str, Run]:
+    def take_turns(clients: int, requests: int, tokens: int) -> dict[str, Run]:
         starts = rng.sample(range(len(text) - args.prompt_chars), requests)
         prompts = [text[start : start + args.prompt_chars] for start in starts]
         runs = {}
         for name, peer in peers.items():
             time.sleep(0.3)  # for the last peer's threads to stop spinning
-            runs[name] = peer(prompts, clients, args.tokens)
+            runs[name] = peer(prompts, clients, tokens)
         return runs
 
-    take_turns(2, 2)  # warm up
-    print("| Clients | Server | Tokens/s | Range | First token, ms | Ratio |\n|---|---|---|---|---|---|")
-    for clients in args.clients:
-        turns = [take_turns(clients, max(4, 2 * clients) * args.rounds) for _ in range(args.turns)]
+    take_turns(2, 2, min(args.tokens))  # warm up
+    print(
+        "| Clients | Tokens out | Server | Tokens/s | Range | First token, ms | Ratio |\n" + "|---" * 7 + "|"
+    )
+    for clients, tokens in itertools.product(args.clients, args.tokens):
+        requests = max(4, args.each * clients) * args.rounds
+        turns = [take_turns(clients, requests, tokens) for _ in range(args.turns)]
         rates = {name: [turn[name].tokens_per_second for turn in turns] for name in peers}
         first, *_ = medians = [statistics.median(rates[name]) for name in peers]
         for name, median in zip(peers, medians, strict=True):
             wait = statistics.median(turn[name].first_token_ms for turn in turns)
             spread = f"{min(rates[name]):.0f}-{max(rates[name]):.0f}"
-            print(
-                f"| {clients} | {name} | {median:.0f} | {spread} | {wait:.1f} | {first / median:.2f} |",
-                flush=True,
-            )
+            cells = [clients, tokens, name, f"{median:.1f}", spread, f"{wait:.1f}", f"{first / median:.2f}"]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
