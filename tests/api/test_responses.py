@@ -80,6 +80,14 @@ def steps(events):
     ("fields", "chat"),
     [
         ({}, {}),
+        (
+            {"instructions": "Rhyme.", "text": {"verbosity": "low"}},
+            {"messages": [{"role": "system", "content": "Rhyme.\nKeep your answer brief."}, *HELLO]},
+        ),
+        (
+            {"input": HISTORY[:3] + HELLO, "reasoning": {"context": "current_turn"}},
+            {"messages": [CHAT_HISTORY[1], {"role": "assistant", "content": "Looking."}, *HELLO]},
+        ),
         ({"temperature": 0.5, "top_p": 0.6}, {"temperature": 0.5, "top_p": 0.6}),
         (
             {"input": [{"role": "developer", "content": "Be brief."}, *HELLO]},
@@ -166,6 +174,15 @@ def test_reasoning_text_and_calls_are_items_in_order(caller):
         assert "".join(entry.token for entry in message.content[0].logprobs).strip() == "Looking."
         assert response.usage.output_tokens_details.reasoning_tokens == len(tokenizer.encode(REASONING))
     assert_same_tokens_as_chat(caller, messages=HELLO, tools=CHAT_TOOLS)
+
+
+def test_reasoning_is_its_own_summary_when_one_is_asked_for(caller):
+    with openai_of(caller).responses.stream(**ASK, tools=TOOLS, reasoning={"summary": "auto"}) as stream:
+        events = [event for event in stream if "summary" in event.type]
+        reasoning = stream.get_final_response().output[0]
+    names = ["part.added", "text.delta", "text.done", "part.done"]
+    assert steps(events) == [f"reasoning_summary_{name}" for name in names]
+    assert "".join(event.delta for event in events[1:-2]) == reasoning.summary[0].text == "Two calls."
 
 
 @pytest.mark.parametrize("kept", ["content", "encrypted_content"])
@@ -285,7 +302,7 @@ def user_sends(part):
         ({"tools": CHAT_TOOLS}, "tools", "beside its type"),
         ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools", "defer_loading"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
-        ({"text": {"verbosity": "low"}}, "text", "verbosity"),
+        ({"text": {"verbosity": ["low"]}}, "text.verbosity", "low, medium"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "dog"}}}}, "text.format", "dog"),
         ({"text": {"format": {"type": "json_object"}}, "regex": "a"}, "text.format", "only one"),

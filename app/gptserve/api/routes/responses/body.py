@@ -7,7 +7,6 @@ from pydantic import Field, field_validator
 from gptserve.api.intake.unsupported import (
     IN_CACHE_OPTIONS,
     IN_REASONING,
-    IN_TEXT,
     ON_RESPONSES,
     refuse_unsupported,
 )
@@ -17,6 +16,9 @@ from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve.engine.chat.conversation import MAX_MESSAGES
 from gptserve.engine.errors import InvalidRequestError
 from gptserve.engine.options import MAX_NEW_TOKENS
+
+# No template reads a verbosity, and the Agents SDK sends one by default. So the model is told in words.
+VERBOSITY_INSTRUCTIONS = {"low": "Keep your answer brief.", "high": "Give a detailed answer."}
 
 
 class ResponseBody(TranslatedBody):
@@ -53,6 +55,10 @@ class ResponseBody(TranslatedBody):
     def _text_is_a_users_message(cls, value: Any) -> Any:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
+    @property
+    def wants_summary(self) -> bool:
+        return bool(self.reasoning.get("summary") or self.reasoning.get("generate_summary"))
+
     def chat_fields(self) -> Json:
         refuse_unsupported(self.reasoning, IN_REASONING, inside="reasoning")
         messages = chat_messages(self.input)
@@ -60,6 +66,8 @@ class ResponseBody(TranslatedBody):
             _drop_earlier_reasoning(messages)
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
+        if (verbosity := self.text.get("verbosity")) not in (None, "medium"):
+            _ask_for_verbosity(messages, verbosity)
         return {
             "messages": messages,
             "tools": list(map(chat_tool, self.tools)),
@@ -69,7 +77,6 @@ class ResponseBody(TranslatedBody):
         }
 
     def answer_schema(self) -> Json | None:
-        refuse_unsupported(self.text, IN_TEXT, inside="text")
         match form := self.text.get("format"):
             case None | {"type": "text"}:
                 return None
@@ -95,6 +102,17 @@ class ResponseBody(TranslatedBody):
                 raise InvalidRequestError("truncation", 'auto means the same as on_context_full: "slide"')
             changes["on_context_full"] = "slide"
         return changes
+
+
+def _ask_for_verbosity(messages: list[Json], verbosity: Any) -> None:
+    """Many templates take only one system message, so the sentence joins the first."""
+    if verbosity not in ("low", "high"):
+        raise InvalidRequestError("text.verbosity", "it must be low, medium or high")
+    sentence = VERBOSITY_INSTRUCTIONS[verbosity]
+    if messages and messages[0]["role"] in ("system", "developer"):
+        messages[0]["content"] += f"\n{sentence}"
+    elif messages:
+        messages.insert(0, {"role": "system", "content": sentence})
 
 
 def _drop_earlier_reasoning(messages: list[Json]) -> None:

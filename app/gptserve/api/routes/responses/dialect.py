@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptserve.api.errors import explain
 from gptserve.api.routes.responses.body import ResponseBody
@@ -17,11 +17,20 @@ from gptserve.engine.results import Alternative, Completion, Delta, TokenLogprob
 from gptserve_model.errors import GptserveError
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-EVENT_PREFIXES = {
-    "reasoning": "response.reasoning_text",
-    "text": "response.output_text",
-    "call": "response.function_call_arguments",
-}
+
+
+class PartKind(NamedTuple):
+    """The item's field that lists such parts, the events' field that numbers them, and the events' names."""
+
+    field: str
+    index: str
+    part_event: str
+    text_event: str
+
+
+OUTPUT_TEXT = PartKind("content", "content_index", "content_part", "output_text")
+REASONING_TEXT = PartKind("content", "content_index", "content_part", "reasoning_text")
+SUMMARY_TEXT = PartKind("summary", "summary_index", "reasoning_summary_part", "reasoning_summary_text")
 
 
 class ResponseDialect(BlockDialect):
@@ -33,6 +42,8 @@ class ResponseDialect(BlockDialect):
         self._tokenizer = engine.model.tokenizer
         self._id = secrets.token_hex(12)
         self._started = _started_response(f"resp_{self._id}", engine, body)
+        reasoning_kinds = [REASONING_TEXT, SUMMARY_TEXT] if body.wants_summary else [REASONING_TEXT]
+        self._part_kinds = {"reasoning": reasoning_kinds, "text": [OUTPUT_TEXT], "call": []}
         self._events_sent = 0
         self._entries: list[TokenLogprob] = []  # There is one for each token so far, if they were asked for.
         self._logprobs: list[Json] = []  # These are the ones that the text has been given.
@@ -48,36 +59,40 @@ class ResponseDialect(BlockDialect):
 
     def block_started(self, block: Block) -> list[object]:
         item = self._item(block, "in_progress")
-        if block.kind == "call":
-            return [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
-        return [
-            {
-                "type": "response.output_item.added",
-                "output_index": block.index,
-                "item": item | {"content": []},
-            },
-            self._event("response.content_part.added", block, part=item["content"][0]),
+        events: list[object] = [
+            {"type": "response.output_item.added", "output_index": block.index, "item": item}
         ]
+        for kind in self._part_kinds[block.kind]:
+            (part,), item[kind.field] = item[kind.field], []
+            events.append(self._event(f"{kind.part_event}.added", block, {kind.index: 0, "part": part}))
+        return events
 
     def block_grew(self, block: Block, piece: str) -> list[object]:
-        event = self._event(f"{EVENT_PREFIXES[block.kind]}.delta", block, delta=piece)
-        if block.kind == "text":
-            event["logprobs"] = self._new_logprobs()
-        return [event]
+        if block.kind == "call":
+            return [self._event("function_call_arguments.delta", block, {"delta": piece})]
+        logprobs = {"logprobs": self._new_logprobs()} if block.kind == "text" else {}
+        return [
+            self._event(f"{kind.text_event}.delta", block, {kind.index: 0, "delta": piece, **logprobs})
+            for kind in self._part_kinds[block.kind]
+        ]
 
     def block_ended(self, block: Block) -> list[object]:
+        logprobs: Json = {}
         if block.kind == "text":
-            self._new_logprobs()
+            self._new_logprobs()  # The last tokens may have had no text.
+            logprobs = {"logprobs": self._logprobs}
         item = self._item(block)
-        done = f"{EVENT_PREFIXES[block.kind]}.done"
+        events: list[object] = []
         if block.kind == "call":
-            events = [self._event(done, block, name=block.name, arguments=item["arguments"])]
-        else:
-            (part,) = item["content"]
-            logprobs = {"logprobs": part["logprobs"]} if block.kind == "text" else {}
-            events = [
-                self._event(done, block, text=part["text"], **logprobs),
-                self._event("response.content_part.done", block, part=part),
+            call = {"name": block.name, "arguments": item["arguments"]}
+            events.append(self._event("function_call_arguments.done", block, call))
+        for kind in self._part_kinds[block.kind]:
+            (part,) = item[kind.field]
+            events += [
+                self._event(
+                    f"{kind.text_event}.done", block, {kind.index: 0, "text": part["text"], **logprobs}
+                ),
+                self._event(f"{kind.part_event}.done", block, {kind.index: 0, "part": part}),
             ]
         return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
@@ -114,11 +129,13 @@ class ResponseDialect(BlockDialect):
             self._events_sent += 1
         return super().encode(events)
 
-    def _event(self, kind: str, block: Block, **fields: object) -> Json:
-        event = {"type": kind, "item_id": self._item_id(block), "output_index": block.index, **fields}
-        if block.kind != "call":
-            event["content_index"] = 0
-        return event
+    def _event(self, name: str, block: Block, fields: Json) -> Json:
+        return {
+            "type": f"response.{name}",
+            "item_id": self._item_id(block),
+            "output_index": block.index,
+            **fields,
+        }
 
     def _item_id(self, block: Block) -> str:
         return f"{ID_PREFIXES[block.kind]}_{self._id}{block.index:02x}"
@@ -139,6 +156,8 @@ class ResponseDialect(BlockDialect):
                 "summary": [],
                 "content": [{"type": "reasoning_text", "text": text}],
             }
+            if self._body.wants_summary:  # Some clients show only a summary, so the reasoning is its own.
+                item["summary"] = [{"type": "summary_text", "text": text}]
             if text and "reasoning.encrypted_content" in self._body.include:
                 item["encrypted_content"] = pack(text)
         return item
@@ -195,7 +214,7 @@ def _started_response(id_: str, engine: Engine, body: ResponseBody) -> Json:
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "text": {"format": body.text.get("format") or {"type": "text"}},
-        "reasoning": {"effort": body.reasoning.get("effort"), "summary": None},
+        "reasoning": {"effort": body.reasoning.get("effort"), "summary": body.reasoning.get("summary")},
         "truncation": body.truncation,
         "metadata": body.metadata,
         "previous_response_id": None,
