@@ -5,8 +5,10 @@ from itertools import groupby
 
 import anthropic
 import pytest
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from gptserve.api.intake.body import MAX_BODY_BYTES
+from gptserve.api.routes.anthropic.body import MessageBody
 from tests.api.test_responses import Place
 from tests.support import chats
 from tests.support.clients import read_events
@@ -266,6 +268,15 @@ def test_what_cannot_be_done_is_refused_by_name(client, fields, named):
     error = anthropic.types.ErrorResponse.model_validate(response.json()).error
     assert (response.status_code, error.type) == (400, "invalid_request_error")
     assert re.search(named, error.message)
+
+
+def test_each_field_of_the_package_is_read_refused_or_known_to_be_harmless():
+    harmless = {"cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "billing_policy"}
+    harmless |= {"fallbacks", "fallback_credit_token", "server_timeout_minutes"}
+    headers = {"betas", "user_profile_id", "workspace_id"}
+    read = MessageBody.model_fields.keys() | {"max_tokens", "stop_sequences"}
+    known = read | MessageBody.UNSUPPORTED.keys() | harmless | headers
+    assert MessageCreateParamsBase.__annotations__.keys() - known == set()
 
 
 def test_errors_from_outside_the_route_have_anthropics_shape_too():

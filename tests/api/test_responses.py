@@ -5,8 +5,10 @@ from typing import Literal
 
 import openai
 import pytest
+from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from pydantic import BaseModel
 
+from gptserve.api.routes.responses.body import ResponseBody
 from tests.support.clients import read_events
 from tests.support.dialects import (
     CHAT_HISTORY,
@@ -317,6 +319,13 @@ def test_what_cannot_be_done_is_refused_by_name(client, fields, param, named):
     assert response.status_code == 400
     assert response.json()["error"]["param"] == param
     assert named in response.json()["error"]["message"]
+
+
+def test_each_field_of_the_package_is_read_refused_or_known_to_be_harmless():
+    harmless = {"store", "service_tier", "prompt_cache_retention", "storage_routing", "access_programs"}
+    harmless |= {"background_options", "image", "max_tool_calls"}  # These only tune what is refused.
+    known = ResponseBody.model_fields.keys() | ResponseBody.UNSUPPORTED.keys() | harmless
+    assert ResponseCreateParamsBase.__annotations__.keys() - known == set()
 
 
 def test_there_are_no_stored_responses(sdk):

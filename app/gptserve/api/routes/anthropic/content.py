@@ -111,7 +111,7 @@ def _thinking(block: Json) -> str:
 
 def chat_tool(tool: Json) -> Json:
     if tool.get("type") not in (None, "custom"):
-        raise unsupported_kind("tools", "tool", tool, "a name with an input_schema, and no type")
+        raise unsupported_kind("tools", "tool", tool, "custom, with an input_schema")
     refuse_unsupported(tool, IN_A_FUNCTION, inside="tools")
     schema = required("tools", tool, "input_schema", dict)
     if examples := tool.get("input_examples"):

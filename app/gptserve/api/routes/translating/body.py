@@ -96,7 +96,7 @@ def unsupported_kind(param: str, what: str, value: Any, supported: str) -> Inval
     """The error for an item, a block or a tool of a type that this server cannot take."""
     kind = value.get("type") if isinstance(value, dict) else None
     if not isinstance(kind, str):
-        return InvalidRequestError(param, f"each {what} must be an object with a type: {supported}")
+        return InvalidRequestError(param, f"the {what} must be an object with a type; use {supported}")
     return InvalidRequestError(param, f"the {what} type {kind!a:.60} is not supported; use {supported}")
 
 
