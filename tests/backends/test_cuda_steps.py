@@ -60,6 +60,15 @@ def test_uneven_runs_go_on_in_a_smaller_bucket_and_the_next_step_takes_their_tok
     assert_same(ours + ours_next, expected + expected_next)
 
 
+def test_a_token_is_fed_back_across_a_pass_for_embeddings():
+    first, second = Chunk([1, 2], 0, [0], [draw(1)]), Chunk([fed_back(0)], 2, [0], [draw(2)])
+    with open_runner(MODEL, "cuda") as runner, open_runner(MODEL, "stand-in") as plain:
+        wait = runner.launch([first])
+        runner.hidden_states([Chunk([7, 8, 9], 0, [1], [])], [2])
+        wait_next = runner.launch([second])
+        assert_same(wait() + wait_next(), plain.step([first]) + plain.step([second]))
+
+
 def test_a_run_counts_its_own_tokens_for_the_penalties():
     biases = np.array([(7, 1, 30, 0), (8, 3, 29, 2), (9, 1, 25, 0)], ADJUSTMENT)
     spec = SampleSpec(adjustments=biases, repetition_penalty=3, presence_penalty=8, frequency_penalty=9)

@@ -100,7 +100,7 @@ def test_the_head_is_not_computed():
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("features", [MIXED, {"rotary"}], ids=["mixed", "plain"])
-def test_the_same_bits_chunked_cached_preempted_and_beside_answers(backend, features):
+def test_the_same_bits_chunked_cached_and_beside_answers(backend, features):
     model = graphs.random_model(3, features, layers=2, context=160, vocab_size=61)
     inputs = [TOKENS[:length] for length in (140, 1, 70, 129, 33)]
     options = GenerationOptions(max_new_tokens=80, seed=0, logprobs=0)
