@@ -2,20 +2,21 @@
 
 import logging
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from gptserve.cli import bench, chat, evaluate, export, generate, importer, serve, train
 from gptserve.cli.flags import GroupedCommand
 from gptserve.cli.progress import ProgressBars
 from gptserve.version import VERSION
 from gptserve_model.errors import GptserveError
 from gptserve_model.progress import showing_progress
 
+# Each command has a module here, with a `run`.
 COMMANDS = {
-    "serve": serve, "chat": chat, "generate": generate, "train": train,
-    "import": importer, "export": export, "eval": evaluate, "bench": bench,
+    "serve": "serve", "chat": "chat", "generate": "generate", "train": "train",
+    "import": "importer", "export": "export", "eval": "evaluate", "bench": "bench",
 }  # fmt: skip
 
 
@@ -43,8 +44,9 @@ def main() -> None:
         rich_markup_mode=None,
     )
     app.callback()(_common_options)
-    for name, command in COMMANDS.items():
-        app.command(name, cls=GroupedCommand)(command.run)
+    # Making the flags of the other commands would only delay the one that is named.
+    for name in COMMANDS.keys() & sys.argv[1:2] or COMMANDS:
+        app.command(name, cls=GroupedCommand)(import_module(f"{__name__}.{COMMANDS[name]}").run)
 
     logging.basicConfig(format="%(message)s")
     for package in ("gptserve", "gptserve_model"):

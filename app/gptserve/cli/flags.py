@@ -81,10 +81,9 @@ def flags(parameter: str, kind: type[BaseModel], show_defaults: bool = True) -> 
             command(**values)
 
         kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
-        added = [
-            _parameter(name, field, _group(kind, name), show_defaults)
-            for name, field in kind.model_fields.items()
-        ]
+        declared = inspect.get_annotations(kind)  # Its own fields are listed before those that it inherits.
+        fields = sorted(kind.model_fields.items(), key=lambda item: item[0] not in declared)
+        added = [_parameter(name, field, _group(kind, name), show_defaults) for name, field in fields]
         run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in [*kept, *added]}
         return run
