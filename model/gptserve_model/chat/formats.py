@@ -31,6 +31,13 @@ class CallFormat:
     trigger: str  # It is the start of the opening, and shows that free text has ended and a call has begun.
     anchored: bool = False  # The trigger could be ordinary text, so it counts only at an answer's start.
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether several calls are just single ones in a row, with no list around them."""
+        if self.separator is None or not self.trigger:
+            return False
+        return "".join(self.separator.split()) == "".join((self.closing + self.opening).split())
+
     def write(self, calls: list[tuple[str, str]]) -> str:
         """The text of these names and arguments, for a format with no other slots."""
         texts = [self.call.replace(NAME, name).replace(ARGUMENTS, arguments) for name, arguments in calls]

@@ -15,6 +15,14 @@ class CallRules:
     required: bool
     parallel: bool
 
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether the grammar ends with each call, and the model is then free to begin another or not.
+
+        Held to either another call or an end, a model that only wants to add a remark repeats its call.
+        """
+        return self.parallel and self.format.stands_alone
+
 
 @dataclass(frozen=True)
 class TurnRules:

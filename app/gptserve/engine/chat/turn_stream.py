@@ -15,6 +15,8 @@ from gptserve.engine.decoding.stop_strings import StopStrings
 from gptserve.engine.decoding.text_stream import TextStream
 from gptserve.engine.options import GenerationOptions
 
+MAX_SPACE_BETWEEN_CALLS = 4  # Templates write two characters at most.
+
 
 class TurnStream:
     """Stands in for an answer's `TextStream`. Its text has the marks of `parts`, and none of the model's.
@@ -39,6 +41,8 @@ class TurnStream:
         self._hidden_names = grammars.marker_names if options.skip_special_tokens else {}
         self._triggers = grammars.triggers
         self._held, self._gap_left, self._has_begun = "", 0, False
+        self._reader: CallReader | None = None
+        self._calls_are_over = False
         # Compiling happens on the engine's thread only where it is known to be quick.
         later = filter(None, (grammars.after_reasoning, grammars.calls))
         self._prepared = {grammar: Constraint(grammar) for grammar in later if grammar.is_slow}
@@ -47,12 +51,12 @@ class TurnStream:
         if rules.begins_in_reasoning:
             self._begin_reasoning()
         elif grammars.first:
-            sampler.switch(Constraint(grammars.first))
+            sampler.switch(self._constraint(grammars.first))
         self._decoder = new_decoder(verbatim=bool(sampler.constraint))
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped
+        return self._stops.stopped or self._calls_are_over
 
     @property
     def matched_stop(self) -> str | None:
@@ -75,7 +79,9 @@ class TurnStream:
         if self._stage == self._reasoning:
             return self._reasoning_text(rest.rstrip())
         calls = self._rules.calls
-        return "" if calls and calls.required else self._answer_text(rest) + self._stops.flush()
+        if self._reader or (calls and calls.required):
+            return ""
+        return self._answer_text(rest) + self._stops.flush()
 
     def _start(self, text: str) -> str:
         """Reasoning counts as such only at the start of a turn."""
@@ -135,7 +141,8 @@ class TurnStream:
         if not calls:
             return self._answer_text
         if calls.required:
-            return CallReader(calls.format).read
+            self._reader = CallReader(calls.format)
+            return self._calls
         return self._text_or_calls if self._grammars.anchored else self._text_then_calls
 
     def _text_or_calls(self, text: str) -> str:
@@ -171,9 +178,32 @@ class TurnStream:
         if not constraint.take(text):
             return False
         self._switch(constraint)
-        self._stage = CallReader(self._rules.calls.format).read
-        self.first_call_token = self._sampler.index - 1
+        if not self._reader:
+            self.first_call_token = self._sampler.index - 1
+        self._reader, self._stage = CallReader(self._rules.calls.format), self._calls
         return True
+
+    def _calls(self, text: str) -> str:
+        calls, constraint = self._rules.calls, self._sampler.constraint
+        assert self._reader
+        if calls and calls.one_at_a_time and constraint and constraint.complete:
+            constraint.rewind()
+            self._sampler.switch(None)
+            self._stage = self._after_call
+        return self._reader.read(text)
+
+    def _after_call(self, text: str) -> str:
+        """Anything but another call ends the turn, since the model cannot know the results yet."""
+        assert self._rules.calls
+        trigger = self._rules.calls.format.trigger
+        self._held += text
+        begun = self._held.lstrip()
+        if begun.startswith(trigger) and self._begin_calls(begun):
+            self._held = ""
+            return self._stage(begun)
+        may_be_next = trigger.startswith(begun) and len(self._held) - len(begun) <= MAX_SPACE_BETWEEN_CALLS
+        self._calls_are_over = not (text and may_be_next)
+        return ""
 
     def _answer_text(self, text: str) -> str:
         if self._hidden_names:

@@ -90,6 +90,14 @@ class Constraint:
         twin._tokens, twin._is_guess = self._tokens.copy(), True
         return twin
 
+    def rewind(self) -> None:
+        """Go back to the start, without compiling again."""
+        self._matcher.reset()
+        if self._guess_matcher:
+            self._guess_matcher.reset()
+        self._tokens, self._number, self._guess_tokens_taken, self._restarted_at = [], b"", 0, 0
+        self._update_mask()
+
     def take(self, text: str) -> bool:
         """Advance over text that was sampled before the grammar began, or return False if it does not fit."""
         vocabulary = self._grammar.vocabulary

@@ -71,7 +71,9 @@ class _Writer:
             if not rules.begins_in_reasoning:
                 or_reasoning = f" | {self._literal(rules.reasoning.opening)}" if rules.reasoning else ""
                 first = self._compile(answer + or_reasoning, required)
-        on_trigger = self._compile("calls", of_calls=True) if calls and not required else None
+        on_trigger = None
+        if calls and (not required or calls.one_at_a_time):
+            on_trigger = first if required and not rules.reasoning else self._compile("calls", of_calls=True)
         anchored = bool(calls and (calls.format.anchored or has_form))
         return TurnGrammars(
             rules, first, after_reasoning, on_trigger, triggers, anchored, self._marker_names()
@@ -110,7 +112,7 @@ class _Writer:
     def _call_rules(self, calls: CallRules) -> list[str]:
         form = calls.format
         more = ""
-        if calls.parallel and form.separator is not None:
+        if calls.parallel and form.separator is not None and not calls.one_at_a_time:
             more = f"({self._pattern(form.separator)} call)*"
         rules = [
             f"calls: {self._opening(form)} call {more} {self._pattern(form.closing)}",
