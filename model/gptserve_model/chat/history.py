@@ -114,6 +114,17 @@ def uses_tools(messages: list[Message]) -> bool:
     return any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
 
 
+def with_arguments_read(message: Message) -> Message:
+    """The message, with the arguments of its calls as objects wherever they are valid."""
+    if not message.get("tool_calls"):
+        return message
+    calls = [
+        call | {"function": call["function"] | {"arguments": _as_object(call["function"].get("arguments"))}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
 def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
     """Each message that is no result, and the results that follow it, with the names of their tools.
 

@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from gptserve_model.chat.control_tokens import ControlTokens
 from gptserve_model.chat.formats import ReasoningFormat
-from gptserve_model.chat.history import DefaultTools, Message, TemplateTools, Tool, uses_tools
+from gptserve_model.chat.history import (
+    DefaultTools,
+    Message,
+    TemplateTools,
+    Tool,
+    uses_tools,
+    with_arguments_read,
+)
 from gptserve_model.chat.learning import Learner
 from gptserve_model.chat.template import ChatTemplate, RefusedError
 from gptserve_model.errors import ChatError
@@ -58,19 +65,19 @@ class ChatPrompts:
                 f"{self._model.name} has no chat template; "
                 "give it one with --chat-template, or send a prompt to /v1/completions"
             )
-        if conversation.tools or uses_tools(conversation.messages):
-            messages, tools = self.tool_use.adapt(conversation.messages, conversation.tools)
-            conversation = replace(conversation, messages=messages, tools=tools)
-        text = self._render(conversation)
-        control = self._control_tokens
-        escaped = replace(
-            conversation,
-            messages=[control.escaped(turn) | {"role": turn["role"]} for turn in conversation.messages],
-            variables=control.escaped(conversation.variables),
-            tools=control.escaped(conversation.tools),
-        )
-        escaped_text = text if escaped == conversation else self._render(escaped)
-        ids = control.encode(text, escaped_text)
+        given = adapted = conversation
+        if given.tools or uses_tools(given.messages):
+            # JSON text can spell any character as an escape, so it is read before it is looked through.
+            given = replace(given, messages=list(map(with_arguments_read, given.messages)))
+            messages, tools = self.tool_use.adapt(given.messages, given.tools)
+            adapted = replace(given, messages=messages, tools=tools)
+        text = self._render(adapted)
+        escaped = self._escaped(given)
+        if escaped == given:  # Nothing in it could begin a control token.
+            escaped_text = text
+        else:
+            escaped_text = self._render(escaped if adapted is given else self._escaped(adapted))
+        ids = self._control_tokens.encode(text, escaped_text)
         if not ids:
             raise ChatError("the model's chat template made an empty prompt of them")
         return ids
@@ -97,6 +104,15 @@ class ChatPrompts:
         if end.endswith(markers.closing):
             return "over"
         return "open" if end.endswith(markers.opening) else "possible"
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        control = self._control_tokens
+        return replace(
+            conversation,
+            messages=[control.escaped(turn) | {"role": turn["role"]} for turn in conversation.messages],
+            variables=control.escaped(conversation.variables),
+            tools=control.escaped(conversation.tools),
+        )
 
     def _render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:

@@ -104,7 +104,7 @@ class Splitter:
 
     def split(self, delta: Delta) -> list[Part]:
         """The parts in this delta, none of which is empty."""
-        if not self._marked:
+        if not self._marked or (self._mark == TEXT and delta.text.isascii()):  # No mark is ASCII.
             return [Text(delta.text)] if delta.text else []
         parts: list[Part] = []
         for position, piece in enumerate(MARKS.split(delta.text)):

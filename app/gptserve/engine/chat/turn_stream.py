@@ -40,6 +40,7 @@ class TurnStream:
         # A marker's special tokens are read by their names, and are hidden again if they turn out to be text.
         self._hidden_names = grammars.marker_names if options.skip_special_tokens else {}
         self._triggers = grammars.triggers
+        self._passes_unchanged = not (self._hidden_names or options.stop)
         self._held, self._gap_left, self._has_begun = "", 0, False
         self._reader: CallReader | None = None
         self._calls_are_over = False
@@ -160,7 +161,7 @@ class TurnStream:
     def _text_then_calls(self, text: str) -> str:
         (trigger,) = self._triggers
         if not (self._held or trigger[0] in text or text[-1:].isspace()):  # Most tokens go no further.
-            return self._answer_text(text)
+            return text if self._passes_unchanged else self._answer_text(text)
         text, self._held = self._held + text, ""
         start = text.find(trigger)
         if start < 0:
