@@ -12,7 +12,6 @@ import argparse
 import logging
 import os
 import random
-import re
 import signal
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from gptserve.backends.module.cached_decoding import is_recurrent
 from gptserve_model.errors import GptserveError
 from gptserve_model.formats.huggingface.exporting import export_folder
 from gptserve_model.loading import load_model
@@ -35,7 +35,6 @@ from tests.support.running import all_logits, open_runner
 
 CHUNK = 20
 TOLERANCE = 1e-4  # This is for any log-probability.
-RECURRENT_LAYER = re.compile(r"(?i:mamba|rwkv|lstm|rglru|lightningatt|linearatt)|Delta(Net|Att)|Mixer$")
 FAST, MODULE, REFUSED, WRONG, UNBUILT = "fast backend", "module backend", "refused", "WRONG", "not built tiny"
 
 
@@ -104,14 +103,14 @@ def try_family(family: str, options: argparse.Namespace) -> tuple[str, str, bool
                     raise ValueError("transformers cannot load the folder that it saves")
         except (Exception, OutOfTime) as error:
             return UNBUILT, f"{type(error).__name__}: {error}", False
-        is_recurrent = any(RECURRENT_LAYER.search(type(part).__name__) for part in theirs.modules())
+        recurs = is_recurrent(theirs)
         try:
             with time_limit(options.seconds):
-                return *compare(theirs, Path(folder), options.backend, options.export), is_recurrent
+                return *compare(theirs, Path(folder), options.backend, options.export), recurs
         except OutOfTime as error:
-            return REFUSED, str(error), is_recurrent
+            return REFUSED, str(error), recurs
         except Exception as error:
-            return WRONG, f"it raised {type(error).__name__}: {error}", is_recurrent
+            return WRONG, f"it raised {type(error).__name__}: {error}", recurs
 
 
 def main() -> None:
@@ -131,9 +130,9 @@ def main() -> None:
     logging.disable(logging.WARNING)
     counts = Counter[tuple[str, bool]]()
     for family in families:
-        verdict, reason, is_recurrent = try_family(family, options)
-        counts[verdict, is_recurrent] += 1
-        kind = "recurrent" if is_recurrent else ""
+        verdict, reason, recurs = try_family(family, options)
+        counts[verdict, recurs] += 1
+        kind = "recurrent" if recurs else ""
         print(f"{family:26} {kind:9} {verdict:14} {' '.join(reason.split()):.300}", flush=True)
     print(f"\ntransformers {transformers.__version__:13} no recurrence  recurrent")
     for verdict in (FAST, MODULE, REFUSED, WRONG, UNBUILT):

@@ -1,7 +1,8 @@
-"""Serves a module by calling it on the whole prefix for each new token."""
+"""Serves a module by calling it for each new token: on the whole prefix, or from its own cache."""
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from gptserve.backends.ceilings import measure_with_torch
 from gptserve.backends.interface import NO_TOKEN, BlockBytes, Capacity, Ceilings, Chunk, SampledToken
 from gptserve.backends.memory_advice import FOR_WEIGHTS, if_memory_runs_out
+from gptserve.backends.module.cached_decoding import find_cached_decoder
 from gptserve.backends.reference.runner import sample
 from gptserve.backends.settings import DtypeName, RunnerSettings
 from gptserve_model.errors import GptserveError
@@ -27,6 +29,8 @@ BLOCK_SIZE = 16  # It is not tuned, since a block holds nothing but ids.
 # The engine takes a step of a minute for a hang. This many parameters times tokens take a quarter of that at
 # 70 Gop/s, which is two cores' speed, or at the 4 Top/s of a small GPU.
 STEP_WORK = {"cpu": 2**39, "cuda": 2**45}
+
+States = dict[tuple[int, bytes], Any]  # A sequence's key is the slot of its last token, and its tokens.
 
 
 class ModuleRunner:
@@ -62,21 +66,26 @@ class ModuleRunner:
         self.capacity = Capacity.plan(context, settings, BLOCK_SIZE, BlockBytes(BLOCK_SIZE * 8), step_tokens)
         self._pool = np.zeros(self.capacity.tokens, np.int64)
         self._logits: list[Tensor] = []
+        self._decoder = find_cached_decoder(self._lm, device)
+        self._states: States = {}  # A sequence that sat the last step out has none, and is read again.
+        how = "takes one request at a time" if self._decoder else "reads the whole text again for each token"
         log.warning(
-            "%s is served by its own module, which reads the whole text again for each token and is slow. "
-            "The cause: %s",
-            model.name, model.reason,
-        )  # fmt: skip
+            "%s is served by its own module, which %s and is slow. The cause: %s",
+            model.name,
+            how,
+            model.reason,
+        )
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken]:
         torch.set_num_threads(self._threads)
         all_slots = [self._store(chunk) for chunk in chunks]
         self._logits, sampled = [], []
+        states, self._states = self._states, {}
         for chunk, slots in zip(chunks, all_slots, strict=True):
             if not chunk.specs:
                 continue
             try:
-                logits = self._last_logits(self._pool[slots], len(chunk.specs))
+                logits = self._last_logits(chunk, slots, states)
             except Exception as error:  # The author's code can raise anything, and other requests go on.
                 log.error("The module failed on %d tokens: %s", len(slots), described(error))
                 problem = f"the model's own code raised {type(error).__name__}; the log names the line"
@@ -108,10 +117,16 @@ class ModuleRunner:
         self._pool[slots[chunk.position :]] = chunk.tokens
         return slots
 
-    def _last_logits(self, tokens: NDArray[np.int64], count: int) -> Tensor:
-        """[count, vocabulary], after each of the last `count` tokens."""
+    def _last_logits(self, chunk: Chunk, slots: NDArray[np.int64], states: States) -> Tensor:
+        """[specs, vocabulary], after each of the chunk's tokens that has a spec."""
+        tokens, count = self._pool[slots], len(chunk.specs)
         ids, lm = torch.from_numpy(tokens)[None].to(self.device), self._lm
-        if lm.last_logits:
+        if self._decoder:
+            decodes = len(chunk.tokens) == 1 < len(tokens)
+            state = states.pop((slots[-2], tokens[:-1].tobytes()), None) if decodes else None
+            logits, state = self._decoder.advance(ids[0] if state is None else ids[0, -1:], state)
+            logits, self._states[slots[-1], tokens.tobytes()] = logits[-count:], state
+        elif lm.last_logits:
             ends = range(len(tokens) - count + 1, len(tokens) + 1)
             logits = torch.cat([lm.last_logits(ids[:, :end]) for end in ends])
         else:
