@@ -32,6 +32,7 @@ class TurnStream:
         new_decoder: Callable[..., TextStream],
         stops: StopStrings,
     ) -> None:
+        self.stopped = False
         self.reasoning_tokens = 0  # They are the answer's first, and include the markers.
         self.first_call_token: int | None = None
         rules = grammars.rules
@@ -43,7 +44,6 @@ class TurnStream:
         self._passes_unchanged = not (self._hidden_names or options.stop)
         self._held, self._gap_left, self._has_begun = "", 0, False
         self._reader: CallReader | None = None
-        self._calls_are_over = False
         # Compiling happens on the engine's thread only where it is known to be quick.
         later = filter(None, (grammars.after_reasoning, grammars.calls))
         self._prepared = {grammar: Constraint(grammar) for grammar in later if grammar.is_slow}
@@ -54,10 +54,6 @@ class TurnStream:
         elif grammars.first:
             sampler.switch(self._constraint(grammars.first))
         self._decoder = new_decoder(verbatim=bool(sampler.constraint))
-
-    @property
-    def stopped(self) -> bool:
-        return self._stops.stopped or self._calls_are_over
 
     @property
     def matched_stop(self) -> str | None:
@@ -203,13 +199,15 @@ class TurnStream:
             self._held = ""
             return self._stage(begun)
         may_be_next = trigger.startswith(begun) and len(self._held) - len(begun) <= MAX_SPACE_BETWEEN_CALLS
-        self._calls_are_over = not (text and may_be_next)
+        self.stopped = not (text and may_be_next)
         return ""
 
     def _answer_text(self, text: str) -> str:
         if self._hidden_names:
             text = self._visible(text)
-        return self._stops.release(text, self._sampler.index > self._min_tokens)
+        text = self._stops.release(text, self._sampler.index > self._min_tokens)
+        self.stopped = self._stops.stopped
+        return text
 
     def _hold_back(self, text: str, marker: str) -> str:
         """The text less any end of it that could become the marker, and less the white space before that."""
