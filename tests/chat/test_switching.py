@@ -1,6 +1,8 @@
 """Free text keeps every look-ahead, and the grammar still starts at exactly the token that begins a call."""
 
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -8,6 +10,7 @@ from gptserve.engine.chat.conversation import ConversationFields
 from gptserve.engine.chat.turns import prepare_chat
 from gptserve.engine.decoding.grammar.grammars import Grammars
 from gptserve.engine.options import GenerationOptions
+from gptserve_model.chat.prompts import ChatPrompts
 from tests.support.chats import QUESTION, QWEN, babbling, tool
 from tests.support.guessing import always_guess
 from tests.support.running import open_engine, run_together
@@ -57,6 +60,21 @@ def test_text_among_tools_takes_as_few_steps_as_any():
             engine.submit(request)
             steps.append(sum(iter(engine.step, False)))
     assert steps[1] <= steps[0] < 30
+
+
+def test_a_turn_and_a_template_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with open_engine(MODEL, start=False) as engine:
+            sampler = weakref.ref(
+                prepare_chat(engine, CONVERSATION, GenerationOptions())[0].request.answer.sampler
+            )
+        prompts = ChatPrompts(MODEL.info)
+        CONVERSATION.chat_prompt(prompts)
+        prompts = weakref.ref(prompts)
+        assert (sampler(), prompts()) == (None, None)
+    finally:
+        gc.enable()
 
 
 def test_a_grammar_is_checked_once_for_each_client():

@@ -60,7 +60,7 @@ class Learner:
     """Probes one template. `ends` are the names of the tokens that end the model's turn."""
 
     def __init__(self, render: Render, source: str, ends: list[str]) -> None:
-        self._render, self._source, self._ends = render, source, ends
+        self.render, self._source, self._ends = render, source, ends
 
     @cached_property
     def reasoning(self) -> ReasoningFormat | None:
@@ -71,7 +71,7 @@ class Learner:
 
     def tool_use(self) -> TemplateTools | DefaultTools:
         """The template's own way, if it shows tools, calls with JSON arguments, and results."""
-        shows_tools = "tools" in self._source and NAMES[0] in self._render([ASKED], {"tools": TOOLS})
+        shows_tools = "tools" in self._source and NAMES[0] in self.render([ASKED], {"tools": TOOLS})
         if shows_tools and not self._has_own_syntax():
             for no_content, as_text in product(("", None), (False, True)):
                 way = TemplateTools(DEFAULT_CALLS, as_text, no_content)
@@ -79,19 +79,19 @@ class Learner:
                     takes_any_id = RESULT in self.sample_with_tools(way, LONG_ID)
                     return replace(way, calls=calls, short_ids=not takes_any_id)
         system = {"role": "system", "content": THOUGHT}
-        return DefaultTools(has_system_turn=THOUGHT in self._render([system, ASKED], {}))
+        return DefaultTools(has_system_turn=THOUGHT in self.render([system, ASKED], {}))
 
     def sample_with_tools(self, way: TemplateTools, id_: str = SHORT_IDS[0]) -> str:
         """A conversation with tools, a call and its result, but with no markers of reasoning."""
         result = {"role": "tool", "tool_call_id": id_, "name": NAMES[0], "content": RESULT}
-        text = self._render([ASKED, way.message(_calling([id_])), result], {"tools": TOOLS})
+        text = self.render([ASKED, way.message(_calling([id_])), result], {"tools": TOOLS})
         if self.reasoning:
             text = text.replace(self.reasoning.opening, "").replace(self.reasoning.closing, "")
         return text
 
     def _after_question(self, *turns: Message, **variables: Any) -> str:
         """What the template writes for these turns, or else to open one, from the end of the question on."""
-        text = self._render([ASKED, *turns], variables | {"add_generation_prompt": not turns})
+        text = self.render([ASKED, *turns], variables | {"add_generation_prompt": not turns})
         return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
     def _has_own_syntax(self) -> bool:
@@ -129,7 +129,7 @@ class Learner:
             if plain.rfind(opening) > plain.rfind(closing) and closing in ending:
                 continue  # These tags go around the answer itself.
             thinking = ANSWERED | {"content": f"{opening}{THOUGHT}{closing}{ANSWER}"}
-            earlier = self._render([ASKED, thinking, ASKED], {})
+            earlier = self.render([ASKED, thinking, ASKED], {})
             is_cut_out = ANSWER in earlier and THOUGHT not in earlier
             if is_cut_out or any(opening in text for text in prompts) or opening + closing in plain:
                 gaps = [text.rpartition(closing)[2] for text in (*prompts, plain) if closing in text]

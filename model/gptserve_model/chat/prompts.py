@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from gptserve_model.chat.control_tokens import ControlTokens
@@ -141,25 +141,17 @@ class ChatPrompts:
         """transformers gives None, but a template that was written only for tools needs a list."""
         if not self.reads("tools"):
             return None
-        return None if self._probe(PROBE_MESSAGES[1:2], {"tools": None}) else []
+        takes_none = _probe(
+            self._template, self._model.defaults.chat_tokens, PROBE_MESSAGES[1:2], {"tools": None}
+        )
+        return None if takes_none else []
 
     @cached_property
     def _learner(self) -> Learner:
         tokenizer = self._model.tokenizer
         ends = [tokenizer.label(id_) for id_ in self._model.defaults.eos_ids] if tokenizer else []
-
-        def render(messages: list[Message], variables: dict[str, Any]) -> str:
-            return self._probe(messages, {"tools": self._no_tools} | variables)
-
+        render = partial(_probe, self._template, self._model.defaults.chat_tokens | {"tools": self._no_tools})
         return Learner(render, self._template.source, [end for end in ends if end.strip()])
-
-    def _probe(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """What the template writes, or nothing if it refuses."""
-        usual = {"documents": None, "add_generation_prompt": False, **self._model.defaults.chat_tokens}
-        try:
-            return self._template.render(usual | variables | {"messages": messages})
-        except RefusedError:
-            return ""
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
@@ -174,7 +166,7 @@ class ChatPrompts:
         """The added tokens that the template writes, apart from plain words and white space."""
         # Many templates have no system turn.
         probes = (PROBE_MESSAGES, PROBE_MESSAGES[1:], PROBE_MESSAGES[1:2])
-        sample = "".join(self._probe(messages, {"tools": self._no_tools}) for messages in probes)
+        sample = "".join(self._learner.render(messages, {}) for messages in probes)
         if isinstance(self.tool_use, TemplateTools):
             sample += self._learner.sample_with_tools(self.tool_use)
         return {
@@ -182,3 +174,15 @@ class ChatPrompts:
             for id_, token in tokenizer.added.items()
             if token.content in sample and not all(c.isalnum() or c.isspace() for c in token.content)
         }
+
+
+def _probe(
+    template: ChatTemplate, usual: dict[str, Any], messages: list[Message], variables: dict[str, Any]
+) -> str:
+    """What the template writes, or nothing if it refuses."""
+    try:
+        return template.render(
+            {"documents": None, "add_generation_prompt": False, **usual, **variables, "messages": messages}
+        )
+    except RefusedError:
+        return ""

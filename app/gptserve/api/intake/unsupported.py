@@ -89,6 +89,7 @@ ON_COMPLETIONS = ON_BOTH_ROUTES | {
     **_fields("reasoning_effort", ("none",)),
 }
 ON_CHAT = ON_BOTH_ROUTES | _fields("prompt echo add_special_tokens add_special")
+ON_CHAT |= _fields("reasoning_format", ("auto", "deepseek"))  # Reasoning always comes apart from the answer.
 ON_EMBEDDINGS = {
     **_fields("stream messages truncate_prompt_tokens truncate"),
     **_fields("embed_dtype", ("float32",)),

@@ -17,6 +17,9 @@ from gptserve.engine.options import GenerationOptions
 
 MAX_SPACE_BETWEEN_CALLS = 4  # Templates write two characters at most.
 
+# A bound method would make a cycle, and a finished answer's grammars would wait for the garbage collector.
+Stage = Callable[["TurnStream", str], str]
+
 
 class TurnStream:
     """Stands in for an answer's `TextStream`. Its text has the marks of `parts`, and none of the model's.
@@ -48,7 +51,7 @@ class TurnStream:
         later = filter(None, (grammars.after_reasoning, grammars.calls))
         self._prepared = {grammar: Constraint(grammar) for grammar in later if grammar.is_slow}
 
-        self._stage: Callable[[str], str] = self._start if rules.reasoning else self._answer_stage()
+        self._stage: Stage = TurnStream._start if rules.reasoning else self._answer_stage()
         if rules.begins_in_reasoning:
             self._begin_reasoning()
         elif grammars.first:
@@ -64,16 +67,16 @@ class TurnStream:
         text = self._decoder.push(token)
         if token in self._hidden_names:
             text += self._hidden_names[token]
-        elif token in self._stops.stand_ins and self._stage != self._reasoning:
+        elif token in self._stops.stand_ins and self._stage != TurnStream._reasoning:
             text += self._stops.stand_ins[token]
-        return self._stage(text)
+        return self._stage(self, text)
 
     def flush(self) -> str:
         """What was held back, now that nothing follows it."""
         if self.stopped:
             return ""
         rest, self._held = self._held + self._decoder.flush(), ""
-        if self._stage == self._reasoning:
+        if self._stage == TurnStream._reasoning:
             return self._reasoning_text(rest.rstrip())
         calls = self._rules.calls
         if self._reader or (calls and calls.required):
@@ -88,15 +91,15 @@ class TurnStream:
         begun = text.lstrip()
         if begun.startswith(opening):
             self._begin_reasoning()
-            return self._stage(begun[len(opening) :])
+            return self._stage(self, begun[len(opening) :])
         if opening.startswith(begun):
             self._held = text
             return ""
         self._stage = self._answer_stage()
-        return self._stage(text)
+        return self._stage(self, text)
 
     def _begin_reasoning(self) -> None:
-        self._stage = self._reasoning
+        self._stage = TurnStream._reasoning
         if self._grammars.after_reasoning:  # An answer of a certain form is due, so the turn cannot end here.
             self._sampler.switch(None, may_end=False)
 
@@ -107,13 +110,13 @@ class TurnStream:
         thought, is_closed, rest = (self._held + text).partition(closing)
         if not is_closed:
             return self._reasoning_text(self._hold_back(thought, closing))
-        self._held, self._stage = "", self._gap
+        self._held, self._stage = "", TurnStream._gap
         if grammar := self._grammars.after_reasoning:
             constraint = self._constraint(grammar)
             rest = rest if constraint.take(rest) else ""  # The marker's last token may have run on.
             self._switch(constraint)
             self._gap_left = len(self._rules.reasoning.gap)
-        return self._reasoning_text(thought.rstrip()) + parts.TEXT + self._stage(rest)
+        return self._reasoning_text(thought.rstrip()) + parts.TEXT + self._stage(self, rest)
 
     def _reasoning_text(self, text: str) -> str:
         text = self._visible(text)
@@ -131,28 +134,28 @@ class TurnStream:
         if not text:
             return ""
         self._stage = self._answer_stage()
-        return self._stage(text)
+        return self._stage(self, text)
 
-    def _answer_stage(self) -> Callable[[str], str]:
+    def _answer_stage(self) -> Stage:
         calls = self._rules.calls
         if not calls:
-            return self._answer_text
+            return TurnStream._answer_text
         if calls.required:
             self._reader = CallReader(calls.format)
-            return self._calls
-        return self._text_or_calls if self._grammars.anchored else self._text_then_calls
+            return TurnStream._calls
+        return TurnStream._text_or_calls if self._grammars.anchored else TurnStream._text_then_calls
 
     def _text_or_calls(self, text: str) -> str:
         """The start of the answer decides which of them it is."""
         text, self._held = self._held + text, ""
         begun = text.lstrip()
         if begun.startswith(self._triggers) and self._begin_calls(begun):
-            return self._stage(begun)
+            return self._stage(self, begun)
         if any(trigger.startswith(begun) for trigger in self._triggers):
             self._held = text
             return ""
-        self._stage = self._answer_text
-        return self._stage(text)
+        self._stage = TurnStream._answer_text
+        return self._stage(self, text)
 
     def _text_then_calls(self, text: str) -> str:
         (trigger,) = self._triggers
@@ -163,9 +166,9 @@ class TurnStream:
         if start < 0:
             return self._answer_text(self._hold_back(text, trigger))
         if not self._begin_calls(text[start:]):
-            return self._answer_text(text[: start + 1]) + self._stage(text[start + 1 :])
+            return self._answer_text(text[: start + 1]) + self._stage(self, text[start + 1 :])
         before = self._answer_text(text[:start].rstrip()) + self._stops.flush()
-        return before if self.stopped else before + self._stage(text[start:])
+        return before if self.stopped else before + self._stage(self, text[start:])
 
     def _begin_calls(self, text: str) -> bool:
         """False if the trigger's last token has run on as no call does, so that it is only text."""
@@ -177,7 +180,7 @@ class TurnStream:
         self._switch(constraint)
         if not self._reader:
             self.first_call_token = self._sampler.index - 1
-        self._reader, self._stage = CallReader(self._rules.calls.format), self._calls
+        self._reader, self._stage = CallReader(self._rules.calls.format), TurnStream._calls
         return True
 
     def _calls(self, text: str) -> str:
@@ -186,7 +189,7 @@ class TurnStream:
         if calls and calls.one_at_a_time and constraint and constraint.complete:
             constraint.rewind()
             self._sampler.switch(None)
-            self._stage = self._after_call
+            self._stage = TurnStream._after_call
         return self._reader.read(text)
 
     def _after_call(self, text: str) -> str:
@@ -197,7 +200,7 @@ class TurnStream:
         begun = self._held.lstrip()
         if begun.startswith(trigger) and self._begin_calls(begun):
             self._held = ""
-            return self._stage(begun)
+            return self._stage(self, begun)
         may_be_next = trigger.startswith(begun) and len(self._held) - len(begun) <= MAX_SPACE_BETWEEN_CALLS
         self.stopped = not (text and may_be_next)
         return ""
