@@ -1,5 +1,6 @@
 """`gptserve serve`. It imports the server only when it runs, so that `--help` is quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -17,6 +18,8 @@ from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.progress import showing_progress
 
 log = logging.getLogger(__name__)
+# At Python's default, collecting garbage takes a twentieth of a start. This was set by hand.
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def _with_variables(command: Command) -> Command:
@@ -89,6 +92,7 @@ def run(
     importing: ImportSettings,
 ) -> None:
     """Serve models over HTTP. Every option is also a variable: --max-batch is GPTSERVE_MAX_BATCH."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     from gptserve.api.server.process import serve
 
     serve(model or [], settings, importing)
