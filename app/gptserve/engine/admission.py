@@ -47,7 +47,8 @@ class Admission:
             grammar = self._grammars.grammar(options.json_schema, options.regex, options.cache_salt)
         requests = []
         for choice in range(choices):
-            answer = Answer(model, prompt, options, limit, choice, grammar and Constraint(grammar), turn)
+            own = Constraint(grammar) if grammar else None
+            answer = Answer(model, prompt, options, limit, choice, own, turn)
             if (constraint := answer.sampler.constraint) and constraint.complete:
                 answer.limit = 0  # Only the empty text matches it.
             requests.append(Request(prompt.ids, model.context, answer, options.cache_salt))

@@ -120,7 +120,7 @@ class ConversationFields(ToolFields):
             parallel = self.parallel_tool_calls and not self.tool_choice.once and prompts.can_end_turn
             calls = CallRules(prompts.tool_use.calls, schemas, self.tool_choice.mode == "required", parallel)
         if reasoning == "over":
-            return calls and TurnRules(None, False, calls)
+            return TurnRules(None, False, calls) if calls else None
         return TurnRules(prompts.reasoning, reasoning == "open", calls)
 
     def _variables(self, prompts: ChatPrompts) -> dict[str, Any]:

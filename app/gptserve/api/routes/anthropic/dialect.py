@@ -42,7 +42,8 @@ class MessageDialect(BlockDialect):
         if self._started:
             return events
         self._started = True
-        fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
+        fields: dict[str, object] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        fields["usage"] = self._usage(0)
         return [{"type": "message_start", "message": self._envelope | fields}, *events]
 
     def block_started(self, block: Block) -> list[object]:

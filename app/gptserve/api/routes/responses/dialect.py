@@ -23,7 +23,7 @@ class PartKind(NamedTuple):
     """The item's field that lists such parts, the events' field that numbers them, and the events' names."""
 
     field: str
-    index: str
+    index_field: str
     part_event: str
     text_event: str
 
@@ -64,7 +64,7 @@ class ResponseDialect(BlockDialect):
         ]
         for kind in self._part_kinds[block.kind]:
             (part,), item[kind.field] = item[kind.field], []
-            events.append(self._event(f"{kind.part_event}.added", block, {kind.index: 0, "part": part}))
+            events.append(self._event(f"{kind.part_event}.added", block, {kind.index_field: 0, "part": part}))
         return events
 
     def block_grew(self, block: Block, piece: str) -> list[object]:
@@ -72,7 +72,7 @@ class ResponseDialect(BlockDialect):
             return [self._event("function_call_arguments.delta", block, {"delta": piece})]
         logprobs = {"logprobs": self._new_logprobs()} if block.kind == "text" else {}
         return [
-            self._event(f"{kind.text_event}.delta", block, {kind.index: 0, "delta": piece, **logprobs})
+            self._event(f"{kind.text_event}.delta", block, {kind.index_field: 0, "delta": piece, **logprobs})
             for kind in self._part_kinds[block.kind]
         ]
 
@@ -90,9 +90,9 @@ class ResponseDialect(BlockDialect):
             (part,) = item[kind.field]
             events += [
                 self._event(
-                    f"{kind.text_event}.done", block, {kind.index: 0, "text": part["text"], **logprobs}
+                    f"{kind.text_event}.done", block, {kind.index_field: 0, "text": part["text"], **logprobs}
                 ),
-                self._event(f"{kind.part_event}.done", block, {kind.index: 0, "part": part}),
+                self._event(f"{kind.part_event}.done", block, {kind.index_field: 0, "part": part}),
             ]
         return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 

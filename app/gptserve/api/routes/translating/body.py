@@ -103,6 +103,6 @@ def unsupported_kind(param: str, what: str, value: Any, supported: str) -> Inval
 def required(param: str, value: dict[str, Any], name: str, kind: type = str) -> Any:
     """A field that an item, a block or a tool must have."""
     if not isinstance(value.get(name), kind):
-        form = {str: "a string", dict: "an object", list: "a list"}[kind]
+        form = {"str": "a string", "dict": "an object", "list": "a list"}[kind.__name__]
         raise InvalidRequestError(param, f"{value.get('type') or 'each one'!s:.60} needs {name}, as {form}")
     return value[name]

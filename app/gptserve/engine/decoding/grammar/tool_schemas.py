@@ -40,7 +40,7 @@ def _rewritten(schema: Any, close: bool, is_root: bool = False) -> Any:
         return [_rewritten(part, close) for part in schema]
     if not isinstance(schema, dict):
         return schema
-    result = {}
+    result: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in BY_NAME and isinstance(value, dict):
             result[keyword] = {name: _rewritten(part, close) for name, part in value.items()}

@@ -82,7 +82,7 @@ class _Writer:
     @cached_property
     def _arguments(self) -> list[dict[str, Any]]:
         """A grammar for each tool's arguments."""
-        written = []
+        written: list[dict[str, Any]] = []
         for name, schema in self._rules.calls.schemas.items() if self._rules.calls else ():
             with _blaming(name):
                 written.append(_named(f"arguments_{len(written)}", source_of(arguments_schema(schema), None)))
