@@ -5,7 +5,10 @@ services:
     ports:
       - "127.0.0.1:${GPTSERVE_PORT:-8000}:8000"
     environment:
-      - GPTSERVE_MODEL # checkpoints/mine.safetensors, or a hub name; unset, the bundled model
+      - GPTSERVE_MODEL # checkpoints/mine.safetensors, a hub name, or several; unset, the bundled model
+      - GPTSERVE_CHAT_TEMPLATE # a file under checkpoints/
+      - GPTSERVE_POOLING
+      - GPTSERVE_BACKEND
       - GPTSERVE_DTYPE
       - GPTSERVE_THREADS
       - GPTSERVE_MAX_BATCH

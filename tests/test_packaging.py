@@ -29,6 +29,8 @@ def test_the_wheel_serves_from_a_folder_of_the_users_own_modules(tmp_path):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
     with server_process(command=[environment / "bin" / "gptserve"], cwd=tmp_path) as (_, client):
         assert client.post("/generate", json={"prompt": "ROMEO:"}).json()["model"] == "shakespeare"
+        for file in (ROOT / "app" / "gptserve" / "api" / "playground").iterdir():
+            assert client.get(f"/playground/{file.name}").content == file.read_bytes()
 
 
 def test_the_pins_admit_a_cuda_12_build_of_torch(tmp_path):

@@ -36,7 +36,9 @@ class Scaling(BaseModel):
 class Replica:
     """One process of the deployment, with its own engines behind the usual application."""
 
-    def __init__(self, model: str | None, settings: ServerSettings, importing: ImportSettings) -> None:
+    def __init__(
+        self, model: str | list[str] | None, settings: ServerSettings, importing: ImportSettings
+    ) -> None:
         self._settings = settings
         self._resources = ExitStack()
         log = logging.getLogger("gptserve")

@@ -296,6 +296,12 @@ def user_sends(part):
         ({"input": [{"type": "function_call", "name": "f"}]}, "input", "arguments"),
         ({"input": [{"type": ["message"]}]}, "input", "type"),
         ({"input": [{"role": "king", "content": "a"}]}, "input", "assistant"),
+        (
+            {"input": [{"role": "assistant", "content": "", "reasoning_content": "Hm."}]},
+            "input",
+            "reasoning_",
+        ),
+        ({"input": [CHAT_HISTORY[3]]}, "input", "tool_call_id"),
         ({"input": []}, "input", "at least 1"),
         (user_sends({"type": "input_image", "image_url": "data:,"}), "input", "input_image"),
         (user_sends({"type": "input_file", "file_id": "f"}), "input", "input_file"),

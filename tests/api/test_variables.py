@@ -1,6 +1,8 @@
 """The GPTSERVE_ environment variables."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -29,8 +31,14 @@ def test_variables_become_settings(environment):
 
 
 def test_the_model_and_the_options_of_an_import_have_variables_too(environment):
-    environment(MODEL="mine.pt", SET="heads=4  activation=relu")
-    assert read_variables() == {"model": "mine.pt", "set": ["heads=4", "activation=relu"]}
+    environment(MODEL="mine.pt, runs", SET="heads=4  activation=relu")
+    assert read_variables() == {"model": ["mine.pt", "runs"], "set": ["heads=4", "activation=relu"]}
+
+
+def test_compose_passes_on_each_option_that_the_container_does_not_settle():
+    compose = (Path(__file__).parents[2] / "docker-compose.yml").read_text()
+    passed = {name.lower() for name in re.findall(r"- GPTSERVE_(\w+)", compose)}
+    assert ServerSettings.model_fields.keys() - passed == {"host", "port", "device", "drain_seconds"}
 
 
 def test_empty_unknown_and_unprefixed_variables_count_for_nothing(environment, monkeypatch):

@@ -50,12 +50,29 @@ def chat(call, monkeypatch):
 
 
 def test_each_piped_line_is_a_turn_of_one_conversation(chat, path, continuation):
-    typed = b'\xef\xbb\xbfhi\r\n\n"""two\nlines"""\n/clear\n/system be rude\n/bin/x \xff\n/exit\nunread\n'
+    typed = b'\xef\xbb\xbfhi\r\n\n"""two\rlines"""\r/clear\n/system """be\nrude"""\n/bin/x\n/exit\nunread\n'
     result = chat(typed, path, "--system", "be kind", *FLAGS)
     first = continuation("s:be kind\nu:hi\na:")
     second = continuation(f"s:be kind\nu:hi\na:{first}\nu:two\nlines\na:")
-    assert result.stdout.splitlines() == [first, second, continuation("s:be rude\nu:/bin/x \ufffd\na:")]
+    assert result.stdout.splitlines() == [first, second, continuation("s:be\nrude\nu:/bin/x\na:")]
     assert result.returncode == 0 and "reached its limit" in result.stderr
+
+
+def test_a_message_is_never_taken_for_a_command_in_silence(chat, path, continuation):
+    result = chat(b'/quit smoking\n/help me\n/clear the table\n"""\n/exit\n"""\n', path, *FLAGS)
+    assert result.stdout.splitlines() == [continuation("u:/exit\na:")]
+    assert result.returncode == 1 and result.stderr.count("that takes a text") == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_pipe_in_another_encoding_is_refused(chat, path, encoding):
+    result = chat("café\nthé\n".encode(encoding), path, *FLAGS)
+    assert (result.returncode, result.stdout) == (1, "") and "not UTF-8" in result.stderr
+
+
+def test_log_probabilities_are_refused(chat, path):
+    result = chat(b"hi\n", path, "--logprobs", 1)
+    assert (result.returncode, result.stdout) == (1, "") and "--logprobs" in result.stderr
 
 
 def test_a_long_chat_forgets_its_oldest_turns_and_says_so(chat, path):

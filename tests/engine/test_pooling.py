@@ -12,6 +12,7 @@ from gptserve.backends.lowering.lower import lower
 from gptserve.engine.embedding import EmbeddingOptions
 from gptserve.engine.errors import QueueFullError, UnavailableError
 from gptserve.engine.options import GenerationOptions
+from gptserve.engine.request import Request
 from gptserve_model.errors import GptserveError
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.weights import Converted
@@ -149,6 +150,24 @@ def test_a_long_list_takes_one_batch_of_places_and_leaves_the_queue_to_others():
         for request in requests:
             engine.cancel(request)
         assert not engine.step() and engine.snapshot().waiting == 0
+
+
+def test_letting_go_of_a_request_does_not_search_the_rest_of_its_list(monkeypatch):
+    with open_engine(random_model(), max_batch=2, start=False) as engine:
+        requests, compared = prepare(engine, [[1]] * 40), []
+        engine.submit(*requests)
+        assert engine.step() and requests[0].outbox.take()
+        monkeypatch.setattr(Request, "__eq__", lambda one, other: compared.append(other) or one is other)
+        engine.cancel(requests[0])
+        assert not compared
+
+
+def test_an_array_is_refused_by_name():
+    with (
+        open_engine(random_model(), start=False) as engine,
+        pytest.raises(GptserveError, match="input: must"),
+    ):
+        prepare(engine, np.array([1, 2]))
 
 
 def test_a_pass_that_fails_ends_only_its_embeddings(monkeypatch):

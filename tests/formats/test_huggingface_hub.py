@@ -6,7 +6,7 @@ import socket
 import threading
 from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 import peft
 import pytest
@@ -34,7 +34,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         asked = rest.split("/")[1] if "/" in rest else "main"
         for branch in [folder, *self.server.root.glob(f"{name}@*")]:
-            files = {path.name: path.read_bytes() for path in sorted(branch.iterdir())}
+            paths = sorted(path for path in branch.rglob("*") if path.is_file())
+            files = {path.relative_to(branch).as_posix(): path.read_bytes() for path in paths}
             revision = hashlib.sha1(b"".join(files.values())).hexdigest()
             if asked in (revision, branch.name.partition("@")[2] or "main"):
                 break
@@ -50,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, {}, json.dumps(about).encode())
         if name == "gated":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if (file := rest.rpartition("/")[2]) not in files:
+        if (file := unquote(rest.split("/", 2)[2])) not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
         self.server.asked_for.add(file)
         headers = {"X-Repo-Commit": revision, "ETag": hashlib.sha1(files[file]).hexdigest()}
@@ -123,6 +124,17 @@ def test_an_adapter_and_its_base_may_both_be_names(hub, tmp_path):
     assert_same_logits(theirs, load_model("us/tuned"))
     with no_network():
         assert_same_logits(theirs, load_model("us/tuned"))
+
+
+def test_named_templates_come_from_their_folder_and_no_other_folder_is_fetched(hub, tmp_path):
+    save_tiny("llama", tmp_path / "tiny")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }} at hand {{ messages }}"}
+    tokenizer.save_pretrained(tmp_path / "tiny")
+    (tmp_path / "tiny" / "original").mkdir()
+    (tmp_path / "tiny" / "original" / "tokenizer.model").write_text("a second copy")
+    assert "at hand" in read_tokenizer("us/tiny")[1].chat_template
+    assert [file for file in hub.asked_for if "/" in file] == ["additional_chat_templates/tool_use.jinja"]
 
 
 def test_only_weights_that_will_be_used_are_downloaded(hub, tmp_path):

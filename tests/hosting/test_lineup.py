@@ -75,6 +75,12 @@ def test_twins_are_refused(sources, tmp_path):
         pass
 
 
+def test_a_folder_of_models_is_no_twin_of_a_file(tmp_path):
+    save(tmp_path, "one", "c")
+    with serving_all("one.safetensors", "one") as client:
+        assert served(client) == ["one", "best"]
+
+
 def test_the_options_of_an_import_go_to_the_file_that_needs_them():
     options = {"reference": DATA / "learned" / "expected.safetensors", "tokenizer": "none"}
     with serving_all("one", str(DATA / "learned" / "checkpoint.pt"), **options) as client:

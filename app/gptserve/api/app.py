@@ -28,7 +28,7 @@ from gptserve.version import VERSION
 # A trace would hold the query string, and so the prompt of `GET /generate`.
 NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False)
 PROBE_PATHS = frozenset(["/health", "/metrics"])
-# But for /health, these are the same on every server of a version: they tell nothing of its models or users.
+# Except for /health, these are the same on every server of a version, so they tell nothing of its models.
 PUBLIC_PATHS = frozenset(["/health", "/openapi.json", *playground.PATHS])
 
 

@@ -1,5 +1,6 @@
 """The GPTSERVE_ environment variables, which only the ways of starting a server read."""
 
+import os
 from typing import Any
 
 from pydantic import create_model, field_validator
@@ -16,6 +17,14 @@ class _Variables(BaseSettings):
         alias_generator=lambda name: f"GPTSERVE_{name.upper()}", case_sensitive=True, validate_default=False
     )
 
+    @field_validator("model", check_fields=False)
+    @classmethod
+    def _split_into_models(cls, text: str) -> list[str]:
+        """Commas or line breaks separate them, except in the name of a file that exists."""
+        lines = [line.strip() for line in text.splitlines()]
+        names = [name for line in lines for name in ([line] if _exists(line) else line.split(","))]
+        return [name.strip() for name in names if name.strip()]
+
     @field_validator("set", check_fields=False)
     @classmethod
     def _split_at_white_space(cls, text: str) -> list[str]:
@@ -29,8 +38,12 @@ class _Variables(BaseSettings):
         return text or EMPTY_VARIABLE
 
 
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises for a long list)
+
+
 def read_variables() -> dict[str, Any]:
-    """The model and the options that have a variable, by name. An empty variable counts as unset.
+    """The models and the options that have a variable, by name. An empty variable counts as unset.
 
     The values stay text, as those of flags do. They are checked once flags have overridden them, and once the
     log that a mistake is reported in has its format.

@@ -30,21 +30,9 @@ def _with_variables(command: Command) -> Command:
         from gptserve.api.variables import read_variables
 
         variables = read_variables()
-        values["model"] = values["model"] or _models_in(variables.get("model", ""))
         command(**{name: variables.get(name) if value is None else value for name, value in values.items()})
 
     return run
-
-
-def _models_in(variable: str) -> list[str]:
-    """Commas or line breaks separate them, except in the name of a file that exists."""
-    lines = [line.strip() for line in variable.splitlines()]
-    names = [name for line in lines for name in ([line] if _exists(line) else line.split(","))]
-    return [name.strip() for name in names if name.strip()]
-
-
-def _exists(name: str) -> bool:
-    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises for a long list)
 
 
 def _logged(command: Command) -> Command:

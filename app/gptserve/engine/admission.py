@@ -156,7 +156,7 @@ def prompt_ids(model: ModelInfo, prompt: Any, with_bos: bool = True) -> list[int
 
 def _embedding_ids(model: ModelInfo, given: Any, add_special_tokens: bool) -> list[int]:
     """A model that was trained for embeddings is read at the token with which its tokenizer ends a text."""
-    if given == "":
+    if isinstance(given, str) and not given:
         raise InvalidRequestError("input", "an empty text has no embedding")
     try:
         ids = prompt_ids(model, given, add_special_tokens)

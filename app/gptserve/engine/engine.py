@@ -4,9 +4,8 @@ import logging
 import os
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, Self
@@ -166,7 +165,7 @@ class Engine:
         self._refuse_after_fork()
         now, group, places = self._clock(), RequestGroup(), self.runner.capacity.sequences
         if len(requests) > places and requests[0].embedding:
-            requests, group.backlog = requests[:places], deque(requests[places:])
+            requests, group.backlog = requests[:places], OrderedDict.fromkeys(requests[places:])
             for request in group.backlog:
                 request.last_output_time, request.group = now, group
         with self._lock:
@@ -217,8 +216,8 @@ class Engine:
     def cancel(self, request: Request) -> None:
         """Stop work on a request by the next step. It is harmless if the request has ended or never began."""
         if backlog := request.group.backlog:
-            with self._lock, suppress(ValueError):
-                backlog.remove(request)
+            with self._lock:
+                backlog.pop(request, None)
         if request in self._unfinished:
             self._commands.put(partial(self._cancel, request))
 
@@ -327,8 +326,11 @@ class Engine:
         with self._lock:
             self._unfinished.discard(request)
             if (backlog := request.group.backlog) and not self._ended:
-                self._unfinished.add(backlog[0])  # It is never in neither, where `cancel` would miss it.
-                self._scheduler.add(backlog.popleft())
+                # It joins the unfinished before it leaves the backlog, so that `cancel` cannot miss it.
+                successor = next(iter(backlog))
+                self._unfinished.add(successor)
+                del backlog[successor]
+                self._scheduler.add(successor)
 
     def _cancel(self, request: Request) -> None:
         self._suspend(request)

@@ -1,6 +1,6 @@
 """One generation in progress: its tokens, how far they are computed, and the KV blocks that it holds."""
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from gptserve.engine.decoding.answer import Answer
@@ -18,7 +18,8 @@ class RequestGroup:
 
     prefill_turn: int = 0  # This is a step number, and the group with the lowest prefills first.
     # These have no place in the queue yet. Each takes that of a request of the group which ends.
-    backlog: "deque[Request] | None" = None
+    # It is an ordered set, since every request is cancelled once it has ended, and a list may be very long.
+    backlog: "OrderedDict[Request, None] | None" = None
 
 
 class Request:

@@ -124,5 +124,5 @@ def _is_foreign(source: Source) -> bool:
 def _location(source: Source) -> Location | None:
     """A live module has none, and brings its own name."""
     if folder := _folder(source):
-        return folders_of(folder)
+        return (*folders_of(folder), "")  # It has no name itself, so run/ is no twin of run.safetensors.
     return location_of(source) if source is None or isinstance(source, str | PathLike) else None

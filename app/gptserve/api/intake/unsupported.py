@@ -112,7 +112,7 @@ ON_RESPONSES = _on_chat_except("instructions reasoning") | {
     **_fields("messages", instead="input"),
     **_fields("reasoning_effort thinking", instead="reasoning.effort"),
 }
-IN_AN_ITEM = _fields("namespace tool_calls")
+IN_AN_ITEM = _fields("namespace tool_calls tool_call_id reasoning_content")
 IN_REASONING = _fields("mode", ("standard",)) | _fields("experimental")
 IN_CACHE_OPTIONS = _fields("prewarm")
 

@@ -33,6 +33,9 @@ def run(
     Sampling follows the model's own defaults, and an answer may fill the context. Each line of piped input
     is a message, and standard output gets only the answers.
     """
+    if options.logprobs is not None:
+        raise GptserveError("--logprobs: a chat shows only text; use `gptserve generate`, or the server")
+
     from gptserve.cli.chat.history import History
     from gptserve.cli.chat.session import converse
     from gptserve.hosting.startup import start_engine

@@ -21,20 +21,29 @@ class Console:
         )
         self._reasoning = self._answering = False
         if isinstance(sys.stdin, io.TextIOWrapper):
-            # A pipe is UTF-8, as our output is. Bad bytes must not become surrogates, which are no text.
-            sys.stdin.reconfigure(encoding=None if self.interactive else "utf-8-sig", errors="replace")
+            if self.interactive:  # Erasing a character can leave some of its bytes behind.
+                sys.stdin.reconfigure(errors="replace")
+            else:  # A pipe is UTF-8, as our output is, and may have any system's line ends.
+                sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         if self.interactive and sys.stdout.isatty():
             _enable_line_editing()
 
-    def read(self) -> str:
-        """A line, or all the lines between triple quotes. Raises EOFError at the end of the input."""
-        line = self._read_line(">>> ")
+    def read_line(self, prompt: str = ">>> ") -> str:
+        """Raises EOFError at the end of the input, and UnicodeDecodeError if a pipe is not UTF-8."""
+        if self.interactive and sys.stdout.isatty():
+            return input(prompt)
+        if self.interactive:  # `input` would write the prompt among the answers.
+            print(prompt, end="", file=sys.stderr, flush=True)
+        return input()
+
+    def read_message(self, line: str) -> str:
+        """The message that begins on this line: the line itself, or all that is between triple quotes."""
         if not line.startswith(QUOTES):
             return line
         text = line.removeprefix(QUOTES)
         with suppress(EOFError):
             while not text.rstrip().endswith(QUOTES):
-                text += "\n" + self._read_line("... ")
+                text += "\n" + self.read_line("... ")
         return text.rstrip().removesuffix(QUOTES).strip("\n")
 
     def reasoning(self, text: str) -> None:
@@ -55,13 +64,6 @@ class Console:
 
     def note(self, text: str = "") -> None:
         self._aside(f"{text}\n")
-
-    def _read_line(self, prompt: str) -> str:
-        if self.interactive and sys.stdout.isatty():
-            return input(prompt)
-        if self.interactive:  # `input` would write the prompt among the answers.
-            print(prompt, end="", file=sys.stderr, flush=True)
-        return input().removesuffix("\r")
 
     def _end_reasoning(self) -> None:
         if self._reasoning:

@@ -9,9 +9,9 @@ from gptserve.engine.engine import Engine
 from gptserve.engine.errors import ContextLengthError, validate
 from gptserve.engine.options import GenerationOptions
 
-# Both were set by hand. An answer is sure of the first share of the context. A prompt that has outgrown the
-# rest is cut to the second, so that the next few turns hit the prefix cache and need no cut of their own.
-ANSWER_SHARE, KEPT_SHARE = 0.25, 0.5
+# These shares of the context were set by hand.
+ANSWER_SHARE = 0.25  # Exchanges are dropped once the prompt leaves less than this for the answer.
+KEPT_SHARE = 0.5  # The prompt is then cut to this, so that the next few turns hit the prefix cache uncut.
 
 
 class History:

@@ -25,15 +25,17 @@ def converse(engine: Engine, history: History) -> bool:
         console.note(f"Chatting with {engine.model.name}. /help lists the commands, and Ctrl-D ends.\n")
     while True:
         try:
-            message = console.read()
-            if not message.strip():
-                continue
-            if not (command := COMMAND.fullmatch(message.rstrip())):
-                _answer(engine, history, console, message)
-            elif command[1] in ("exit", "quit", "bye"):
+            line = console.read_line()
+            if line.rstrip() in ("/exit", "/quit", "/bye"):
                 return all_answered
-            else:
+            if command := COMMAND.fullmatch(line.rstrip()):
                 _obey(history, console, command[1], command[2] or "")
+            elif (message := console.read_message(line)).strip():
+                _answer(engine, history, console, message)
+            else:
+                continue
+        except UnicodeDecodeError:
+            raise GptserveError("the input is not UTF-8 text; save it as that, or convert it") from None
         except EOFError:
             if console.interactive:
                 console.note()
@@ -53,17 +55,18 @@ def converse(engine: Engine, history: History) -> bool:
 
 
 def _obey(history: History, console: Console, command: str, argument: str) -> None:
-    match command:
-        case "clear":
+    match command, argument:
+        case "clear", "":
             history.exchanges.clear()
             console.note("The conversation is cleared.")
-        case "system":
-            history.system = argument
-            console.note(f"The system prompt is {'replaced' if argument else 'removed'}.")
-        case "help" | "?":
+        case "system", _:
+            history.system = console.read_message(argument)
+            console.note(f"The system prompt is {'replaced' if history.system else 'removed'}.")
+        case "help" | "?", "":
             console.note(HELP)
         case _:
-            raise GptserveError(f"there is no command /{command}; see /help, or put a space before a message")
+            which = f"/{command} that takes a text" if argument else f"/{command}"
+            raise GptserveError(f"there is no command {which}; see /help, or put a space before a message")
 
 
 def _answer(engine: Engine, history: History, console: Console, question: str) -> None:

@@ -20,10 +20,12 @@ def download_snapshot(name: str, patterns: list[str], revision: str | None = Non
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     repository, revision = _split(name, revision)
+    # The client's * also matches a slash, so *.model alone would fetch original/tokenizer.model.
+    deeper = [pattern.replace("*", "*/*") for pattern in patterns if "*" in pattern]
     with _explained(name):
         try:
             folder = snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                repository, revision=revision, allow_patterns=patterns, ignore_patterns=deeper
             )
             return Path(folder)
         except errors.LocalEntryNotFoundError:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation
 
 from gptserve.api.intake.unsupported import IN_OUTPUT_CONFIG, ON_MESSAGES, refuse_unsupported
-from gptserve.api.routes.anthropic.content import Json, chat_messages, chat_tool, chat_tool_choice, plain_text
-from gptserve.api.routes.translating.body import TranslatedBody, required, unsupported_kind
+from gptserve.api.routes.anthropic.content import chat_messages, chat_tool, chat_tool_choice, plain_text
+from gptserve.api.routes.translating.body import Json, TranslatedBody, required, unsupported_kind
 from gptserve.engine.chat.conversation import MAX_MESSAGES
 from gptserve.engine.errors import InvalidRequestError
 

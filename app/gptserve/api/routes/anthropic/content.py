@@ -4,11 +4,10 @@ from itertools import groupby
 from typing import Any
 
 from gptserve.api.intake.unsupported import IN_A_BLOCK, IN_A_FUNCTION, IN_A_TURN, refuse_unsupported
-from gptserve.api.routes.translating.body import required, unsupported_kind
+from gptserve.api.routes.translating.body import Json, required, unsupported_kind
 from gptserve.api.routes.translating.packed_reasoning import unpack
 from gptserve.engine.errors import InvalidRequestError
 
-Json = dict[str, Any]
 ERROR_PREFIX = "Error: "  # Chat templates have no field that marks a tool's failure.
 
 

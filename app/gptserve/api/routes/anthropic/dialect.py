@@ -7,7 +7,7 @@ from fastapi import Response
 
 from gptserve.api.errors import explain, in_anthropics_shape, to_json
 from gptserve.api.routes.anthropic.body import MessageBody
-from gptserve.api.routes.anthropic.content import Json
+from gptserve.api.routes.translating.body import Json
 from gptserve.api.routes.translating.dialect import Block, BlockDialect
 from gptserve.api.routes.translating.packed_reasoning import pack
 from gptserve.engine.chat.turns import Turn

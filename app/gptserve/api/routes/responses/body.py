@@ -10,8 +10,8 @@ from gptserve.api.intake.unsupported import (
     ON_RESPONSES,
     refuse_unsupported,
 )
-from gptserve.api.routes.responses.items import Json, chat_messages, chat_tool, chat_tool_choice
-from gptserve.api.routes.translating.body import TranslatedBody, required, unsupported_kind
+from gptserve.api.routes.responses.items import chat_messages, chat_tool, chat_tool_choice
+from gptserve.api.routes.translating.body import Json, TranslatedBody, required, unsupported_kind
 from gptserve.backends.settings import MAX_LOGPROBS
 from gptserve.engine.chat.conversation import MAX_MESSAGES
 from gptserve.engine.errors import InvalidRequestError

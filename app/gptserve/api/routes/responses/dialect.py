@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gptserve.api.errors import explain
 from gptserve.api.routes.responses.body import ResponseBody
-from gptserve.api.routes.responses.items import Json
+from gptserve.api.routes.translating.body import Json
 from gptserve.api.routes.translating.dialect import Block, BlockDialect
 from gptserve.api.routes.translating.packed_reasoning import pack
 from gptserve.engine.chat.turns import Turn, chat_options

@@ -3,11 +3,10 @@
 from typing import Any
 
 from gptserve.api.intake.unsupported import IN_A_FUNCTION, IN_AN_ITEM, refuse_unsupported
-from gptserve.api.routes.translating.body import required, unsupported_kind
+from gptserve.api.routes.translating.body import Json, required, unsupported_kind
 from gptserve.api.routes.translating.packed_reasoning import unpack
 from gptserve.engine.errors import InvalidRequestError
 
-Json = dict[str, Any]
 ITEM_TYPES = "message, reasoning, function_call or function_call_output"
 TEXT_FIELDS = {  # Each type of part that holds text has it in this field.
     **dict.fromkeys(["input_text", "output_text", "text", "reasoning_text", "summary_text"], "text"),

@@ -18,6 +18,7 @@ from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
 from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
 
+Json = dict[str, Any]
 # Neither API has these fields of chat, so they are read from a request's extra ones.
 TEMPLATE_FIELDS = ("chat_template_kwargs", "documents", "add_generation_prompt", "continue_final_message")
 
@@ -39,14 +40,14 @@ class TranslatedBody(OpenAiBody):
     )
 
     @abstractmethod
-    def chat_fields(self) -> dict[str, Any]:
+    def chat_fields(self) -> Json:
         """The conversation, as the fields of a chat completion. One that is None is left out."""
 
     @abstractmethod
-    def answer_schema(self) -> dict[str, Any] | None:
+    def answer_schema(self) -> Json | None:
         """The JSON Schema that this API's own field gives for the answer."""
 
-    def option_changes(self) -> dict[str, Any]:
+    def option_changes(self) -> Json:
         """The engine's options that this API's other fields stand for."""
         return {}
 
@@ -100,7 +101,7 @@ def unsupported_kind(param: str, what: str, value: Any, supported: str) -> Inval
     return InvalidRequestError(param, f"the {what} type {kind!a:.60} is not supported; use {supported}")
 
 
-def required(param: str, value: dict[str, Any], name: str, kind: type = str) -> Any:
+def required(param: str, value: Json, name: str, kind: type = str) -> Any:
     """A field that an item, a block or a tool must have."""
     if not isinstance(value.get(name), kind):
         form = {"str": "a string", "dict": "an object", "list": "a list"}[kind.__name__]
