@@ -69,7 +69,7 @@ def test_a_guess_that_overflows_does_not_fail_the_request():
 @pytest.fixture
 def on_a_fake_clock():
     """An engine whose steps take the time that the test says, with a count of each kind."""
-    clock = SimpleNamespace(now=0.0, steps=0, drafts=0, draft_floor=0.3, wrong=False)
+    clock = SimpleNamespace(now=0.0, steps=0, drafts=0, draft_floor=0.3, wrong=False, paging=0.0)
 
     def timed_speculation(runner):
         exact, draft = runner.step, runner.make_draft()
@@ -82,6 +82,7 @@ def on_a_fake_clock():
 
         def timed_draft(chunks):
             clock.now += math.hypot(clock.draft_floor, 0.06 * sum(len(c.tokens) for c in chunks)) / 100
+            clock.now, clock.paging = clock.now + clock.paging, 0.0
             clock.drafts += 1
             return [SampledToken(one.token // (1 + clock.wrong)) for one in draft(chunks)]
 
@@ -125,3 +126,10 @@ def test_it_backs_off_from_a_bad_draft_and_returns_to_a_good_one(on_a_fake_clock
     for _ in range(4):
         run(1)
     assert clock.steps < 150
+
+
+def test_a_draft_is_not_given_up_because_its_first_step_pages_it_in(on_a_fake_clock):
+    clock, run = on_a_fake_clock
+    clock.paging = 0.1
+    run(1)
+    assert clock.steps < 125

@@ -130,6 +130,8 @@ class SpeculationPolicy:
         model, draft, chance = self.model_cost, self.draft_cost, self.draft_rate.chance
         if not draft.observations:
             self._presume_draft_cheaper(kept=0.0)
+            # This counts as the first measurement, because the real one also has to page the weights in.
+            draft.observations = 1
         draft_seconds, budget = draft.seconds(requests), self.step_budget(requests)
         best_length, best_rate = 0, DRAFT_MARGIN / model.seconds(requests)
         expected_tokens = 1.0
