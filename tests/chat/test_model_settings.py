@@ -84,6 +84,7 @@ def test_a_given_template_holds_for_its_own_start_only(tmp_path):
         (None, "No such file"),
         (b"", "no Jinja template"),
         (b'{"eos_token": "{{ messages }}"}', "no Jinja template"),
+        (b'{"chat_template": "{{ messages }}",}', "not valid JSON"),
         (b"{{ .Prompt }}", "Go template"),
         ("{{ messages }}".encode("utf-16"), "not UTF-8"),
         (b"{{ messages }}\n{% for %}", "not valid Jinja: line 2"),

@@ -130,7 +130,22 @@ def test_a_call_that_is_cut_never_passes_for_a_whole_one():
             assert reason == "length"
             assert all(arguments and ZOOM.startswith(arguments) for _, arguments in calls)
         _, _, calls, reason = summary(ask(ASK | {"stop_token_ids": [model.tokenizer.encode(ZOOM)[-2]]}))
+        before_the_name = summary(ask(ASK | {"stop_token_ids": model.tokenizer.encode("name")[:1]}))
     assert (calls, reason) == ([("weather_map", '{"zoom":')], "length")
+    assert before_the_name == ("", "", [], "length")
+
+
+def test_a_set_has_no_repeats_whole_or_streamed():
+    tags = {"type": "array", "items": {"type": "string"}}
+    tools = [tool("mail.tag-all", tags=tags | {"uniqueItems": True}), tool("mail.say", tags=tags)]
+    body, repeated = ASK | {"tools": tools}, '{"tags": ["雪", "b", "雪"]}'
+    said = tagged(("mail.tag-all", repeated), ("mail.say", repeated))
+    model = saying(chats.PLAIN, body, said)
+    with chatting(model) as ask:
+        assert summary(ask(body))[2] == [("mail.tag-all", '{"tags": ["雪", "b"]}'), ("mail.say", repeated)]
+        limit = len(model.tokenizer.encode(said.partition("b")[0]))
+        cut = summary(ask(body | {"max_tokens": limit}))
+    assert cut[2:] == ([("mail.tag-all", '{"tags": ["雪", "')], "length")
 
 
 SMALL = [tool("on", lit={"type": "boolean"}), tool("on_off", level={"enum": ["a", "b"]}), tool("none")]
@@ -188,6 +203,15 @@ def test_a_template_with_no_system_turn_gets_the_tools_in_the_first_question():
     assert "tags.\n\nIs it wet in Oslo?" in text
 
 
+@pytest.mark.parametrize("id_", [None, "same"])
+def test_results_that_no_id_tells_apart_are_named_in_order(id_):
+    named = chats.Family(chats.QWEN.template.replace("<tool_response>\n", "<tool_response>{{ m.name }}: "))
+    messages = called(id_, id_)
+    messages[1]["tool_calls"][0]["function"]["name"] = "weather"
+    text = prompt_text(named, {"messages": messages})
+    assert text.index("weather: rain") < text.index("weather_map: rain")
+
+
 def test_parallel_calls_become_turns_where_a_template_takes_only_one():
     turn = f'<|role|>assistant\n\n{{"name": "weather_map", "parameters": {ZOOM}}}<|eot|><|role|>ipython\n\n'
     assert f"{turn}rain a<|eot|>{turn}rain b<|eot|>" in prompt_text(
@@ -243,7 +267,8 @@ def test_a_result_cannot_close_the_default_formats_tags():
             "tools",
             "must be object",
         ),
-        ({"tools": [*TOOLS, tool("f", a={"type": "array", "uniqueItems": True})]}, "tools", "of f: "),
+        ({"tools": [*TOOLS, tool("f", a={"minItems": 2, "uniqueItems": True})]}, "tools", "of f: unique"),
+        ({"tools": [*TOOLS, tool("f", a={"not": {"type": "null"}})]}, "tools", "of f: "),
         ({"tools": [*TOOLS, tool("f", a={"$ref": "#/nowhere"})]}, "tools", "of f: "),
         ({"tools": [*TOOLS, tool("f", a={"enum": []})]}, "tools", "of f: "),
         ({"allowed_token_ids": [1]}, "allowed_token_ids", "tools"),

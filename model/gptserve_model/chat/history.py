@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -139,13 +139,23 @@ def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]
         if not turns:
             raise ChatError("the first one is a tool's result, which must follow its call")
         message, results = turns[-1]
-        calls = message.get("tool_calls") or ()
-        names = {call.get("id"): call["function"]["name"] for call in calls}
-        places = {id_: place for place, id_ in enumerate(names)}
-        for result in sorted(group, key=lambda one: places.get(one.get("tool_call_id"), len(places))):
-            name = names.get(result.get("tool_call_id"))
-            results.append({"name": name} | result if name else result)
+        results += _in_order_of(message.get("tool_calls") or [], list(group))
     return turns
+
+
+def _in_order_of(calls: list[dict[str, Any]], results: list[Message]) -> list[Message]:
+    """Some clients give calls no ids, or all the same one, and their results then count in order."""
+    places: dict[str | None, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        places[call.get("id")].append(place)
+    placed = []
+    for result in results:
+        if own := places.get(result.get("tool_call_id")):
+            place = own.popleft() if len(own) > 1 else own[0]
+            placed.append((place, {"name": calls[place]["function"]["name"]} | result))
+        else:
+            placed.append((len(calls), result))
+    return [result for _, result in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _one_call_a_turn(message: Message, results: list[Message]) -> list[Message]:

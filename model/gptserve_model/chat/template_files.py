@@ -1,6 +1,7 @@
 """A chat template that a user gives in place of the model's own."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
@@ -49,7 +50,7 @@ def _read(path: Path) -> str:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text") from None
-    text = _inside_json(text)
+    text = _inside_json(text, path)
     if "{{ ." in text or "{{- ." in text:
         raise ValueError(f"{path} is a Go template, as Ollama has them, and this takes Jinja")
     if not _is_jinja(text) or "messages" not in text or "\0" in text:
@@ -57,11 +58,14 @@ def _read(path: Path) -> str:
     return text
 
 
-def _inside_json(text: str) -> str:
+def _inside_json(text: str, path: Path) -> str:
     """The template in a tokenizer_config.json or a chat_template.json. Other text is returned as it is."""
     try:
         settings = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        # Read as Jinja, broken JSON would put all of its other settings into every prompt.
+        if re.search(r"""["']chat_template["']\s*:""", text):
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
         return text
     match settings:
         case {"chat_template": str(source)}:

@@ -19,6 +19,7 @@ class CallReader:
         self._read = self._read_head
         self._unread = self._held_arguments = ""
         self._depth, self._in_string, self._escaped = 0, False, False
+        self.has_whole_call = False
 
     def read(self, text: str) -> str:
         """The names and arguments that this text completes, with the marks of `parts`."""
@@ -50,7 +51,7 @@ class CallReader:
             return ""
         rest, self._unread = self._unread[tail.end() :], ""
         call = "" if self._name_is_first else _start(tail[1]) + self._held_arguments + parts.CALL_END
-        self._held_arguments, self._read = "", self._read_head
+        self._held_arguments, self._read, self.has_whole_call = "", self._read_head, True
         return call + self._read(rest)
 
     def _end_of_object(self, text: str) -> int | None:

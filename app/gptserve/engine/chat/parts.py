@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -99,8 +100,10 @@ class ChatCompletion:
 class Splitter:
     """Takes one answer's deltas in order. Its parts are reasoning, then text, and then calls."""
 
-    def __init__(self, marked: bool) -> None:
+    def __init__(self, marked: bool, finishers: Mapping[str, Callable[[str], str]]) -> None:
+        """The arguments of a tool that has one of the `finishers` are held until they can go through it."""
         self._marked, self._mark, self._calls = marked, TEXT, 0
+        self._finishers, self._tool, self._held_arguments = finishers, "", ""
 
     def split(self, delta: Delta) -> list[Part]:
         """The parts in this delta, none of which is empty."""
@@ -111,9 +114,13 @@ class Splitter:
             if position % 2:
                 self._mark = piece
                 if piece == CALL_END:
-                    parts.append(CallEnd(self._calls - 1))
+                    parts += [*self._release_arguments(are_whole=True), CallEnd(self._calls - 1)]
+            elif self._mark == ARGUMENTS and self._tool in self._finishers:
+                self._held_arguments += piece
             elif piece:
                 parts.append(self._part(piece))
+        if isinstance(delta, Completion):
+            parts += self._release_arguments(are_whole=False)
         return parts
 
     def finish_reason(self, end: Completion) -> TurnEnd:
@@ -146,6 +153,12 @@ class Splitter:
             answer.token_ids, answer.logprobs, answer.model, answer.seed, answer.usage,
         )  # fmt: skip
 
+    def _release_arguments(self, are_whole: bool) -> list[Part]:
+        text, self._held_arguments = self._held_arguments, ""
+        if not text:
+            return []
+        return [CallArguments(self._calls - 1, self._finishers[self._tool](text) if are_whole else text)]
+
     def _part(self, piece: str) -> Part:
         if self._mark == TEXT:
             return Text(piece)
@@ -153,5 +166,5 @@ class Splitter:
             return Reasoning(piece)
         if self._mark == ARGUMENTS:
             return CallArguments(self._calls - 1, piece)
-        self._calls += 1  # A name is always written whole.
+        self._calls, self._tool = self._calls + 1, piece  # A name is always written whole.
         return CallStart(self._calls - 1, f"call_{secrets.token_hex(12)}", piece)

@@ -78,9 +78,10 @@ class TurnStream:
         rest, self._held = self._held + self._decoder.flush(), ""
         if self._stage == TurnStream._reasoning:
             return self._reasoning_text(rest.rstrip())
-        calls = self._rules.calls
-        if self._reader or (calls and calls.required):
+        if self._reader and self._reader.has_whole_call:
             return ""
+        if self._reader or (self._rules.calls and self._rules.calls.required):
+            return parts.NAME  # With no name after it, this shows that a call was cut short.
         return self._answer_text(rest) + self._stops.flush()
 
     def _start(self, text: str) -> str:

@@ -1,10 +1,12 @@
 """The one way from a conversation to engine requests, so that every API gives the same tokens."""
 
+from functools import partial
 from typing import NamedTuple
 
 from gptserve.engine.admission import check_fits_context
 from gptserve.engine.chat.conversation import ConversationFields
 from gptserve.engine.chat.parts import Splitter
+from gptserve.engine.decoding.grammar.unique_items import has_sets, without_repeats
 from gptserve.engine.engine import Engine
 from gptserve.engine.options import NO_LIMIT, GenerationOptions
 from gptserve.engine.request import Request
@@ -26,7 +28,13 @@ def prepare_chat(
     if options.on_context_full != "slide":  # Cropping would drop the system message and the tools first.
         check_fits_context(prompt, engine.model.context)
     requests = engine.prepare_choices(prompt, options, choices)
-    return [Turn(request, Splitter(marked=prompt.turn is not None)) for request in requests]
+    schemas = prompt.turn.calls.schemas if prompt.turn and prompt.turn.calls else {}
+    finishers = {
+        name: partial(without_repeats, schema)
+        for name, schema in schemas.items()
+        if schema and has_sets(schema)
+    }
+    return [Turn(request, Splitter(prompt.turn is not None, finishers)) for request in requests]
 
 
 def chat_options(engine: Engine, options: GenerationOptions) -> GenerationOptions:
