@@ -38,7 +38,10 @@ class ChatTemplate:
         with self._lock:
             if not (self._worker and self._worker.alive):
                 self._worker = _Worker(self.source)
-            result = self._worker.render(variables)
+            # If Ctrl-C interrupts this, the worker is dropped, or its late text would go to the next chat.
+            worker, self._worker = self._worker, None
+            result = worker.render(variables)
+            self._worker = worker
         if "refusal" in result:
             raise RefusedError(f"the model's chat template refused them: {result['refusal']}")
         if "error" in result:
