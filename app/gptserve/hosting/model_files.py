@@ -49,6 +49,7 @@ def model_at(path: Path) -> Models:
         # Only the files that a model is read from, so that a log which grows beside them causes no reloads.
         names = [file.name for file in path.iterdir()]
         files = [path / name for kind in SMALL_FILES + WEIGHT_FILES for name in fnmatch.filter(names, kind)]
+        files += [file for kind in SMALL_FILES if "/" in kind for file in path.glob(kind)]
         return {path.name: _version(path, [file.stat() for file in files if file.is_file()])}
     return {path.stem: _version(path, [status])} if stat.S_ISREG(status.st_mode) else {}
 

@@ -1,6 +1,6 @@
 """The fields that completions and chat share."""
 
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
@@ -10,7 +10,7 @@ from gptserve.api.routes.openai.response_format import schema_of
 from gptserve.engine.admission import check_fits_context
 from gptserve.engine.decoding.answer import Prompt
 from gptserve.engine.errors import InvalidRequestError
-from gptserve.engine.options import MAX_NEW_TOKENS, MAX_STOPS, StopString, random_seed
+from gptserve.engine.options import MAX_NEW_TOKENS, MAX_STOPS, NO_LIMIT, StopString, random_seed
 from gptserve_model.info import ModelInfo
 
 MAX_CHOICES = 128  # This bounds prompts times n. It is OpenAI's own limit on n.
@@ -21,6 +21,16 @@ LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predi
 MINIMUM_NAMES = ("min_tokens", "min_new_tokens")
 STOP_NAMES = ("stop", "stop_sequences", "stop_strings")
 CHOICES_NAMES = ("n", "n_cmpl", "num_return_sequences")
+
+ChatLimit = Annotated[
+    int,
+    Field(
+        ge=NO_LIMIT,
+        le=MAX_NEW_TOKENS,
+        validation_alias=AliasChoices(*LIMIT_NAMES),
+        description="By default, the answer may fill the context.",
+    ),
+]
 
 
 class OpenAiBody(ServedOptions):

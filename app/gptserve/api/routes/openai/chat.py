@@ -3,13 +3,13 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from gptserve.api.intake.body import read_body
 from gptserve.api.intake.preparation import prepare_requests, use_engine
 from gptserve.api.intake.unsupported import ON_CHAT
 from gptserve.api.openapi import ERROR_RESPONSES, body_schema
-from gptserve.api.routes.openai.body import LIMIT_NAMES, OpenAiBody
+from gptserve.api.routes.openai.body import ChatLimit, OpenAiBody
 from gptserve.api.routes.openai.dialect import OpenAiDialect
 from gptserve.api.streaming.reply import Reply
 from gptserve.backends.settings import MAX_LOGPROBS
@@ -18,7 +18,7 @@ from gptserve.engine.chat.parts import CallArguments, CallStart, Part, Reasoning
 from gptserve.engine.chat.turns import prepare_chat
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError
-from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
+from gptserve.engine.options import NO_LIMIT
 from gptserve.engine.results import Alternative, Completion, Delta, TokenLogprob
 from gptserve_model.info import ModelInfo
 
@@ -33,13 +33,7 @@ class ChatBody(OpenAiBody, ConversationFields):
 
     UNSUPPORTED = ON_CHAT
 
-    max_new_tokens: int = Field(
-        NO_LIMIT,
-        ge=NO_LIMIT,
-        le=MAX_NEW_TOKENS,
-        validation_alias=AliasChoices(*LIMIT_NAMES),
-        description="By default, the answer may fill the context.",
-    )
+    max_new_tokens: ChatLimit = NO_LIMIT
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS, description="Alternatives, with logprobs: true.")
 
 

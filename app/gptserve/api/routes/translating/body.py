@@ -11,12 +11,12 @@ from pydantic import AliasChoices, Field
 from gptserve.api.app_state import app_state
 from gptserve.api.intake.body import read_body
 from gptserve.api.intake.preparation import use_engine
-from gptserve.api.routes.openai.body import CHOICES_NAMES, LIMIT_NAMES, OpenAiBody
+from gptserve.api.routes.openai.body import CHOICES_NAMES, ChatLimit, OpenAiBody
 from gptserve.engine.chat.conversation import ConversationFields
 from gptserve.engine.chat.turns import Turn, prepare_chat
 from gptserve.engine.engine import Engine
 from gptserve.engine.errors import InvalidRequestError, validate
-from gptserve.engine.options import MAX_NEW_TOKENS, NO_LIMIT
+from gptserve.engine.options import NO_LIMIT
 
 Json = dict[str, Any]
 # Neither API has these fields of chat, so they are read from a request's extra ones.
@@ -31,13 +31,7 @@ class TranslatedBody(OpenAiBody):
     n: int = Field(
         1, ge=1, le=1, validation_alias=AliasChoices(*CHOICES_NAMES), description="This API has one answer."
     )
-    max_new_tokens: int = Field(
-        NO_LIMIT,
-        ge=NO_LIMIT,
-        le=MAX_NEW_TOKENS,
-        validation_alias=AliasChoices(*LIMIT_NAMES),
-        description="By default, the answer may fill the context.",
-    )
+    max_new_tokens: ChatLimit = NO_LIMIT
 
     @abstractmethod
     def chat_fields(self) -> Json:
