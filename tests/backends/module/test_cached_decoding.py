@@ -46,7 +46,8 @@ def test_each_token_inside_the_context_costs_a_call_on_one_token(monkeypatch, fa
 def test_a_model_whose_past_follows_the_length_or_whose_call_differs_gets_no_cache():
     assert find_cached_decoder(language_module(tiny_family("deepseek_v32"), CONTEXT), "cpu") is None
     hybrid = tiny_family("qwen3_next")
-    hybrid.config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0, "partial_rotary_factor": 1.0}
+    hybrid.config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    hybrid.config.head_dim = 16  # Dynamic scaling needs more than one pair to turn.
     assert find_cached_decoder(language_module(type(hybrid)(hybrid.config), CONTEXT), "cpu") is None
     halved = language_module(tiny_family("mamba"), CONTEXT, lambda module, ids: module(ids).logits / 2)
     assert find_cached_decoder(halved, "cpu") is None
