@@ -48,12 +48,12 @@ def test_every_step_but_the_first_is_queued_behind_another():
         assert engine.runner.launches < 25
 
 
-@pytest.mark.parametrize(("options", "steps"), [({"presence_penalty": 1.0}, 3), ({"min_tokens": 30}, 30)])
-def test_a_request_whose_sampling_follows_from_its_tokens_is_never_planned_ahead(options, steps):
+@pytest.mark.parametrize("options", [{"presence_penalty": 1.0}, {"min_tokens": 30}])
+def test_a_request_whose_sampling_follows_from_its_tokens_is_never_planned_ahead(options):
     jobs = [([1], {"seed": 1, "max_new_tokens": 30} | options), ([2], {"seed": 2, "max_new_tokens": 30})]
     with open_engine(MODEL, "stand-in", speculation=False) as engine:
         assert answers(engine, jobs) == alone(MODEL, jobs)
-        assert (engine.runner.launches, engine.runner.launches_ahead) == (steps, 0)
+        assert (engine.runner.launches, engine.runner.launches_ahead) == (3, 0)
 
 
 def test_no_step_is_left_in_the_queue_while_another_engine_has_work():
