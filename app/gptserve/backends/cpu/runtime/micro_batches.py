@@ -18,7 +18,7 @@ from gptserve.backends.cpu.runtime.workspace import Workspace
 from gptserve.backends.cpu.weights.packed import PackedModel
 from gptserve.backends.interface import Chunk, SampledToken
 
-# These change no result. The first three are estimates, and the last was measured on 2 cores.
+# These are estimates, and change no result.
 MAX_WEIGHT_BYTES = 16 << 20  # A processor's shared cache holds this much.
 MAX_MICRO_BATCHES = 16
 MAX_ROWS = 256  # With more rows for each thread, an operation is long enough to be shared.
@@ -34,7 +34,6 @@ class MicroBatches:
         self._model, self._space = model, space
         self._threads = space.threads if model.weights.panel_bytes <= MAX_WEIGHT_BYTES else 1
         self._parts: list[tuple[Workspace, Table]] = []  # They are made as they are first needed.
-        self._used = 0
         # This lists the count of a step's micro-batches, and then the addresses of their states.
         self._listing = np.zeros(1 + MAX_MICRO_BATCHES, np.int64)
         self._entries = np.array([(Kind.MICRO_BATCHES, address(self._listing), False)], ENTRY)
@@ -63,13 +62,13 @@ class MicroBatches:
             self._add_part()
         for (space, _), chunks in zip(self._parts, batches, strict=False):
             space.tables.fill(chunks)
-        self._listing[0] = self._used = len(batches)
+        self._listing[0] = len(batches)
         self._space.execute(self._entries, len(batches) - 1)
-        return [one for space, _ in self._parts[: self._used] for one in space.results()]
+        return [one for space, _ in self._parts[: len(batches)] for one in space.results()]
 
     def logits(self) -> NDArray[np.float32]:
         """Those of its last step."""
-        parts = self._parts[: self._used]
+        parts = self._parts[: self._listing[0]]
         return np.concatenate([table.logits.values(space.tables.spec_count) for space, table in parts])
 
     def _add_part(self) -> None:
