@@ -15,6 +15,7 @@ from gptserve_model.training import compiling, recipe, stepping
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.loop import train
+from gptserve_model.training.new_model import new_model
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
 from tests.support.running import GPU, server_process, serving
@@ -192,7 +193,7 @@ def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, mon
     settings, meta = TrainSettings(precision="bfloat16"), torch.device("meta")
     corpus = Corpus(find_sources([text_file]), settings)
     monkeypatch.setattr(recipe, "check_weights_fit", lambda *_: None)
-    model = recipe.new_model("default", settings, corpus, torch.device("cuda"))
+    model = new_model("default", settings, corpus, torch.device("cuda"))
     plan = recipe.make_recipe(settings, model, corpus, "cuda", 1)
     assert (plan.batch, plan.context, plan.accumulate) == (64, 256, 1)
     model.weights.update({name: weight.to(meta, torch.bfloat16) for name, weight in model.weights.items()})

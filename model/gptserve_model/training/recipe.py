@@ -1,30 +1,17 @@
-"""Fills in what the user left out, from the machine and the corpus, and makes the first weights."""
+"""Fills in what the user left out, from the machine and the corpus."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from gptserve_model.config import GenerationDefaults, ModelConfig
-from gptserve_model.errors import GptserveError, describe
+from gptserve_model.errors import GptserveError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.graph.operations import Dropout, DropoutRates
 from gptserve_model.model import Model
-from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.training.data.corpus import Corpus
-from gptserve_model.training.limits import check_weights_fit
-from gptserve_model.training.settings import Arch, TrainSettings
-from gptserve_model.weights import weight_shapes
-
-_BIASES = dict.fromkeys(["qkv_bias", "attention_out_bias", "mlp_bias", "norm_bias"], True)
-ARCHITECTURES: dict[Arch, dict[str, Any]] = {
-    "llama": {"norm": "rmsnorm", "positions": "rotary", "activation": "silu", "gated": True, "tied": True},
-    "gpt2": {"activation": "gelu_tanh", "tied": True, **_BIASES},
-    "sinusoidal": {"positions": "sinusoidal", "tied": True, "mlp_bias": True, "norm_bias": True},
-    "learned": {"activation": "relu", "head_bias": True, **_BIASES},
-}
-SHAPE_FIELDS = ("arch", "layers", "heads", "width", "tokenizer", "vocab_size")
+from gptserve_model.training.settings import TrainSettings
 
 
 class Shape(NamedTuple):
@@ -94,53 +81,9 @@ class Recipe(BaseModel):
         return DropoutRates(**dict.fromkeys(self.dropout_sites, share))
 
 
-def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
-    """A model with random weights, of the sizes that were given or else the default ones."""
-    arch = settings.arch or "llama"
-    layers, width, context, _ = _shape(corpus, device.type)
-    width = settings.width or width
-    heads = settings.heads or next(
-        h for h in range(max(4, width // 64), 0, -1) if width % (2 * h) == 0 or h == 1
-    )
-    context = settings.context or max(2, min(context, corpus.training_tokens // 4))
-    corpus.check_size(context)
-    if width % heads:
-        raise GptserveError(f"--width {width} is not a multiple of --heads {heads}")
-    try:
-        config = ModelConfig(
-            vocab_size=max(corpus.tokenizer.ids) + 1,
-            context=context,
-            width=width,
-            layers=settings.layers or layers,
-            heads=heads,
-            kv_heads=heads,
-            head_size=width // heads,
-            mlp_width=width * (3 if ARCHITECTURES[arch].get("gated") else 4),
-            # Unscaled, small embeddings would drown in sinusoids of amplitude 1.
-            embedding_scale=width**0.5 if arch == "sinusoidal" else 1.0,
-            **ARCHITECTURES[arch],
-        )
-    except ValidationError as error:
-        raise GptserveError(f"{describe(error)}; see --width, --heads, --layers and --context") from None
-    shapes = weight_shapes(config)
-    check_weights_fit(sum(map(math.prod, shapes.values())), device)
-
-    generator = torch.Generator().manual_seed(settings.seed)
-    weights = {}
-    for tensor, shape in shapes.items():
-        if tensor.endswith((".bias", "_out.weight")):  # Every block then starts as the identity.
-            weights[tensor] = torch.zeros(shape)
-        elif tensor.endswith("norm.weight"):
-            weights[tensor] = torch.ones(shape)
-        else:
-            weights[tensor] = torch.randn(shape, generator=generator) * shape[1] ** -0.5 / 2
-    eos_ids = tuple(id_ for id_ in [corpus.tokenizer.id_of(END_OF_TEXT)] if id_ is not None)
-    return Model(name, config, weights, corpus.tokenizer, GenerationDefaults(eos_ids=eos_ids))
-
-
 def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
     """Choose all that `settings` leaves open, for a new model or for fine-tuning."""
-    _, _, usual_context, step_tokens = _shape(corpus, device)
+    _, _, usual_context, step_tokens = default_shape(corpus, device)
     context = model.graph.context
     tuning = settings.init is not None
     gpu = device == "cuda"
@@ -203,7 +146,8 @@ def has_bfloat16(device: str) -> bool:
     )
 
 
-def _shape(corpus: Corpus, device: str) -> Shape:
+def default_shape(corpus: Corpus, device: str) -> Shape:
+    """The sizes that suit this device and this much text."""
     if device != "cuda":
         return CPU_SHAPE
     return next(shape for least, shape in GPU_SHAPES.items() if corpus.training_tokens >= least)

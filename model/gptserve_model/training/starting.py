@@ -9,9 +9,10 @@ from gptserve_model.loading import load_without_options
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits
+from gptserve_model.training.new_model import SHAPE_FIELDS, new_model
 from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.process_group import ProcessGroup
-from gptserve_model.training.recipe import SHAPE_FIELDS, has_bfloat16, make_recipe, new_model
+from gptserve_model.training.recipe import has_bfloat16, make_recipe
 from gptserve_model.training.saving.state import RunStatus, State, state_path
 from gptserve_model.training.settings import TrainSettings
 
