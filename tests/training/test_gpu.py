@@ -192,7 +192,7 @@ def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, mon
     text_file.write_text(TEXT * 6)
     settings, meta = TrainSettings(precision="bfloat16"), torch.device("meta")
     corpus = Corpus(find_sources([text_file]), settings)
-    monkeypatch.setattr(recipe, "check_weights_fit", lambda *_: None)
+    monkeypatch.setattr("gptserve_model.training.new_model.check_weights_fit", lambda *_: None)
     model = new_model("default", settings, corpus, torch.device("cuda"))
     plan = recipe.make_recipe(settings, model, corpus, "cuda", 1)
     assert (plan.batch, plan.context, plan.accumulate) == (64, 256, 1)

@@ -1,6 +1,7 @@
 """What a training run can be told. Each field is also a flag of `gptserve train`."""
 
 import codecs
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -47,6 +48,15 @@ class TrainSettings(BaseModel):
     )
     text_field: str = Field("text", description="The field that holds the text in JSON Lines.")
     validation: float = Field(0.1, gt=0, lt=1, description="The share to hold out from the end of the text.")
+    validation_file: list[Path] | None = Field(
+        None, description="Validate on this file or folder, and hold nothing out. It may be repeated."
+    )
+    split: Literal["spread", "last"] = Field(
+        "spread", description="Hold out documents from all through the text, or its last tokens."
+    )
+    sample_prompt: str | None = Field(
+        None, min_length=1, description="What the samples begin with. By default, some held-out text."
+    )
 
     batch: int | None = Field(
         None, ge=1, le=MAX_BATCH, description="Sequences in each step, over all processes."

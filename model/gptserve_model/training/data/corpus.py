@@ -10,12 +10,12 @@ from torch import Tensor
 from gptserve_model.errors import TextError
 from gptserve_model.info import ModelInfo
 from gptserve_model.training.data.sources import Sources
+from gptserve_model.training.data.splitting import MAX_VALIDATION_TOKENS
 from gptserve_model.training.data.texts import open_texts
 from gptserve_model.training.data.token_cache import cached_tokens
 from gptserve_model.training.settings import TrainSettings
 
-# Set by hand: a million tokens give a steady loss, and more would only slow the last evaluation.
-MAX_VALIDATION_TOKENS = 1 << 20
+SAMPLE_PROMPT_TOKENS = 16  # Set by hand: a few words.
 
 
 class Corpus:
@@ -35,6 +35,7 @@ class Corpus:
         self.training = ids[:split]
         self.validation = torch.from_numpy(ids[split:].astype(np.int64))
         self.training_tokens = split
+        self.sample_prompt: list[int] = self.validation[:SAMPLE_PROMPT_TOKENS].tolist()
 
     def check_size(self, context: int) -> None:
         """Refuse a corpus that is too short for one training window and a validation loss."""

@@ -21,6 +21,7 @@ class Sources:
 
     name: str  # Messages call the text this.
     files: list[Path] = field(default_factory=list)
+    validation_files: list[Path] = field(default_factory=list)
     logs: list[Path] = field(default_factory=list)  # Only their names kept these out of `files`.
 
 
