@@ -17,6 +17,7 @@ from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.storage.outputs import lock_output
 from gptserve_model.training.loop import train
 from gptserve_model.training.saving import run_files
+from gptserve_model.training.saving.best_model import write_checkpoint
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
 from tests.support.models import DATA
@@ -160,13 +161,13 @@ def test_a_released_state_resumes_beside_its_own_model(text_file):
 def test_a_run_that_dies_between_its_two_saves_resumes(saves, good, text_file, monkeypatch):
     allowed = iter(range(saves))
 
-    def save_or_die(model, path):
+    def save_or_die(*arguments):
         if next(allowed, None) is None:
             raise KeyboardInterrupt
-        save_checkpoint(model, path)
+        return write_checkpoint(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run_files, "save_checkpoint", save_or_die)
+        patch.setattr(run_files, "write_checkpoint", save_or_die)
         run(text_file, steps=30, seed=1, overwrite=True)
     assert run(text_file, resume=True, shape={})[1].step == 30
     assert contents(good.parent).keys() == RUN_FILES

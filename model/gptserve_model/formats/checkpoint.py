@@ -19,7 +19,7 @@ from gptserve_model.graph.graph import Graph
 from gptserve_model.model import Model, ReadWeight
 from gptserve_model.storage.files import write_atomically
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.weights import Weights
+from gptserve_model.weights import Weights, weight_shapes
 
 FORMATS = CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
 PRECISION_NAMES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -31,7 +31,13 @@ Record = TypeVar("Record", bound=BaseModel)
 
 def save_checkpoint(model: Model, path: Path) -> None:
     """Write the model as one file. A reader sees the old file or the new one, whole."""
-    write_safetensors(path, model.weights, checkpoint_metadata(model))
+    write_atomically(path, checkpoint_chunks(model, {}))
+
+
+def checkpoint_chunks(model: Model, extra_metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
+    """A checkpoint's content. A streamed model is read one tensor at a time."""
+    metadata = checkpoint_metadata(model) | extra_metadata
+    return safetensors_chunks(model.weights, metadata, model.readers(model.weights))
 
 
 def checkpoint_metadata(model: Model) -> dict[str, str]:
@@ -85,8 +91,36 @@ def model_from(
     name: str, weights: Weights, metadata: dict[str, str], read_weight: ReadWeight | None = None
 ) -> Model:
     """The inverse of `model_metadata`."""
+    return _assembled(name, _architecture_in(metadata), weights, metadata, read_weight)
+
+
+def outline_from(name: str, metadata: dict[str, str]) -> Model:
+    """All of a model but the elements of its weights, for a file that has only its `model_metadata`."""
+    architecture = _architecture_in(metadata)
+    if isinstance(architecture, ModelConfig):
+        shapes = weight_shapes(architecture)
+    else:
+        shapes = {key: spec.shape for key, spec in architecture.tensors.items()}
+
+    def refuse(key: str) -> torch.Tensor:
+        raise ModelError(f"the file of {name} does not hold the tensor {key!r}")
+
+    weights = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    return _assembled(name, architecture, weights, metadata, refuse)
+
+
+def _architecture_in(metadata: dict[str, str]) -> ModelConfig | Graph:
     graph, config = metadata.get("graph"), metadata.get("config", "")
-    architecture = _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
+    return _parse(ModelConfig, config) if graph is None else _parse_graph(graph)
+
+
+def _assembled(
+    name: str,
+    architecture: ModelConfig | Graph,
+    weights: Weights,
+    metadata: dict[str, str],
+    read_weight: ReadWeight | None,
+) -> Model:
     origin = _parse(Origin, metadata["origin"]) if "origin" in metadata else None
     tokenizer, defaults = text_parts_from(metadata)
     if origin and not defaults.sampling.given:  # Older checkpoints have these only in their origin.
@@ -129,6 +163,15 @@ def read_safetensors(path: Path, mapped: bool = True) -> tuple[Weights, dict[str
     """A file's tensors and its metadata."""
     with open_safetensors(path, mapped) as file:
         return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """A file's metadata, or nothing if there is no safetensors file to be read there."""
+    try:
+        with safe_open(path, framework="pt", backend="pread") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError):
+        return {}
 
 
 @contextmanager

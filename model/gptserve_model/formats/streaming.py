@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from gptserve_model.deferred import bands, materialized
-from gptserve_model.weights import Weights
+from gptserve_model.weights import Readable, Weights, read
 
 DTYPE_NAMES = {
     torch.float64: "F64",
@@ -28,8 +28,13 @@ DTYPE_NAMES = {
 WORD_BYTES = 8
 
 
-def safetensors_chunks(tensors: Weights, metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
-    """The header, and then each tensor's bytes. A contiguous tensor on the CPU is not copied."""
+def safetensors_chunks(
+    tensors: Weights, metadata: dict[str, str], elements: Readable | None = None
+) -> Iterator[bytes | memoryview]:
+    """The header, and then each tensor's bytes. A contiguous tensor on the CPU is not copied.
+
+    If `elements` gives them, `tensors` need have only shapes and precisions.
+    """
     # The widest elements come first, so that every tensor is aligned when the file is mapped.
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
     header: dict[str, object] = {"__metadata__": metadata}
@@ -46,7 +51,7 @@ def safetensors_chunks(tensors: Weights, metadata: dict[str, str]) -> Iterator[b
     text += b" " * (-len(text) % WORD_BYTES)
     yield len(text).to_bytes(WORD_BYTES, "little") + text
     for name in names:
-        dense = tensors[name].detach().cpu().contiguous()
+        dense = read(elements or tensors, name).detach().cpu().contiguous()
         # A single element counts as contiguous whatever its stride, which a view as bytes would refuse.
         for band in bands(dense.as_strided((dense.numel(),), (1,))):
             yield materialized(band).view(torch.uint8).numpy().data

@@ -24,6 +24,7 @@ from gptserve_model.training.saving.run_files import RunFiles, claim_run_files, 
 from gptserve_model.training.saving.state import State, state_path
 from gptserve_model.training.settings import TrainSettings
 from gptserve_model.training.stepping import Stepper
+from gptserve_model.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def train(
             if pipe:
                 raise TextError(f"{pipe} is a pipe, which only one process can read; save the text to a file")
             if group.is_leader:
-                files = claim.enter_context(claim_run_files(out, sources, settings.init, resume, overwrite))
+                files = claim.enter_context(claim_run_files(out, sources, settings, resume, overwrite, clock))
         start = starting.resume if resume and state_path(out).exists() else starting.begin
         state, corpus = start(sources, out, settings, group)
         run = Run(state, corpus, group, files, clock)
@@ -119,7 +120,7 @@ class Run:
         if state.manifest.kept and self._status.settings.init and not self._status.step:
             state.manifest.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
         # The best model is written again: the file may be missing, or from the evaluation at an early stop.
-        files.save(state, state.best_model() if state.best else None)
+        files.save(state, state.best)
         self._announce()
 
     def _announce(self) -> None:
@@ -201,8 +202,8 @@ class Run:
         warmed = self._tokens >= TRAINING_SECONDS_PER_PAUSE_SECOND * MIN_VALIDATION_TOKENS
         return due and warmed and status.seconds >= self._next_pause_seconds
 
-    def _evaluate(self, report: Report, scheduled: bool) -> tuple[Report, Model | None]:
-        """Add a validation loss and a sample to the report, and return the model too if it is the best yet.
+    def _evaluate(self, report: Report, scheduled: bool) -> tuple[Report, Weights | None]:
+        """Add a validation loss and a sample to the report, and return the weights too if they are the best.
 
         The evaluation at an early stop is not `scheduled`. It leaves the state alone, so that a resumed run
         ends as an unbroken one would.
@@ -220,12 +221,9 @@ class Run:
         best = None
         saved = loss < (math.inf if status.best_loss is None else status.best_loss)
         if saved:
-            weights = {
-                name: weight.detach().to("cpu", copy=True) for name, weight in state.model.weights.items()
-            }
-            best = replace(state.model, weights=weights)
+            best = {name: weight.detach().to("cpu", copy=True) for name, weight in state.trained.items()}
             if scheduled:
-                state.best, status.best_loss = weights, loss
+                state.best, status.best_loss = best, loss
         if scheduled:
             status.evaluated_at, status.validation_windows = report.progress, windows
         finite_loss = loss if math.isfinite(loss) else None

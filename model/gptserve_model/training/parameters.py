@@ -39,7 +39,7 @@ def parameters_of(graph: Graph) -> Parameters:
     decayed: set[str] = set()
     parts: dict[str, list[View]] = defaultdict(list)
     other_uses: set[str] = set()
-    for index in _reached_by_gradients(graph):
+    for index in reached_by_gradients(graph):
         node = graph.nodes[index]
         matrices = matrices_of(node)
         decayed.update(view.name for view in ([node.table] if isinstance(node, Lookup) else matrices))
@@ -57,7 +57,7 @@ def parameters_of(graph: Graph) -> Parameters:
     return Parameters(names, decayed, layer_matrices)
 
 
-def _reached_by_gradients(graph: Graph) -> list[int]:
+def reached_by_gradients(graph: Graph) -> list[int]:
     reached = {graph.logits}
     for index in reversed(range(graph.logits + 1)):
         if index in reached:

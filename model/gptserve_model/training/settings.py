@@ -14,6 +14,7 @@ Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 # Each is far beyond any real run. They keep a slip of the hand from overflowing a recipe's arithmetic.
 MAX_BATCH, MAX_STEPS, MAX_MINUTES = 1 << 24, 10**18, 10**12
 MAX_LEARNING_RATE = 1e30  # An update's factor must fit in a float32.
+MIN_LORA_ALPHA, MAX_LORA_ALPHA = 1e-6, 1e6
 
 
 class TrainSettings(BaseModel):
@@ -26,6 +27,18 @@ class TrainSettings(BaseModel):
         None, gt=0, le=MAX_MINUTES, description="Budget in time. The first to run out ends the run."
     )
     init: str | None = Field(None, description="Fine-tune this checkpoint, Hugging Face folder or hub name.")
+    lora: int | None = Field(
+        None,
+        ge=1,
+        le=SIZE_LIMITS["width"],
+        description="Train only a LoRA adapter of this rank, such as 16, on the model from --init.",
+    )
+    lora_alpha: float | None = Field(
+        None,
+        ge=MIN_LORA_ALPHA,
+        le=MAX_LORA_ALPHA,
+        description="The adapter is scaled by this over its rank. [default: twice the rank]",
+    )
 
     arch: Arch | None = Field(None, description="The architecture. [default: llama]")
     layers: int | None = Field(None, ge=1, le=SIZE_LIMITS["layers"], description="Transformer blocks.")

@@ -9,6 +9,8 @@ from gptserve_model.loading import load_without_options
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits
+from gptserve_model.training.lora.attaching import adapter_for, check_lora_options
+from gptserve_model.training.lora.base import Base
 from gptserve_model.training.new_model import SHAPE_FIELDS, new_model
 from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.process_group import ProcessGroup
@@ -22,6 +24,7 @@ CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device")
 
 def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
     """The state of a new run, from random weights or from the model that --init names."""
+    check_lora_options(settings)
     if settings.vocab_size and settings.tokenizer != "bpe":
         raise GptserveError("--vocab-size is for --tokenizer bpe")
     if settings.init:
@@ -36,19 +39,23 @@ def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGr
     else:
         corpus = Corpus(sources, settings)
         model = new_model(out.stem, settings, corpus, group.device)
+    adapter = adapter_for(model, settings)
+    base = Base.of(settings.init, model) if adapter and settings.init else None
     recipe = make_recipe(settings, model, corpus, group.device.type, group.size)
     check_step_fits(model, recipe.batch, recipe.context, recipe.accumulate, group)
     status = RunStatus(settings=settings, recipe=recipe, corpus_digest=corpus.digest)
-    return State(model, status, moments={}, best={}), corpus
+    return State(model, status, moments={}, best={}, adapter=adapter, base=base), corpus
 
 
 def resume(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
     """The saved state of a run. Options may be left out or repeated, and only CHANGEABLE_ON_RESUME differ."""
-    state = State.load(state_path(out))
+    state = State.load(state_path(out), settings.init)
     status = state.status
+    # A LoRA run's base has just been checked by its weights, so it may have another name by now.
+    changeable = (*CHANGEABLE_ON_RESUME, "init") if state.adapter else CHANGEABLE_ON_RESUME
     for name, value in settings.model_dump(exclude_unset=True).items():
         before = getattr(status.settings, name)
-        if name not in CHANGEABLE_ON_RESUME and value != before:
+        if name not in changeable and value != before:
             was = "was left out" if before is None else f"was {before}"
             raise GptserveError(f"{flag(name)} {was} in the run that is being resumed, and cannot change")
     corpus = Corpus(sources, status.settings, state.model.info if status.settings.init else None)

@@ -16,6 +16,23 @@ BACKUP_NAME = re.compile(r"(?P<original>[^/\\]+)\.previous(-\d+)?")
 Digests = dict[str, str]  # Each file's name maps to its SHA-256.
 
 
+class FileDigests:
+    """The SHA-256 of files. One that has not changed is read only once, under however many names."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], str] = {}
+
+    def of(self, path: Path) -> str:
+        status = path.stat()
+        if not status.st_ino:  # Some mounts have no such numbers.
+            return file_digest(path)
+        # The ctime is left out, because it also changes when the file gains or loses a name.
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        if stamp not in self._known:
+            self._known[stamp] = file_digest(path)
+        return self._known[stamp]
+
+
 def make_backups(paths: list[Path]) -> list[Path]:
     """Give each file a second name that is not taken, with the same ending for all."""
     endings = (f".previous-{number}" if number > 1 else ".previous" for number in itertools.count(1))
@@ -41,12 +58,12 @@ def _copy(path: Path, copy: Path) -> None:
         raise
 
 
-def still_intact(folder: Path, kept: Digests) -> Digests:
+def still_intact(folder: Path, kept: Digests, digests: FileDigests) -> Digests:
     """The backups that the user has not moved or changed. A run may remove only these."""
     return {
         name: digest
         for name, digest in kept.items()
-        if BACKUP_NAME.fullmatch(name) and (folder / name).is_file() and file_digest(folder / name) == digest
+        if BACKUP_NAME.fullmatch(name) and (folder / name).is_file() and digests.of(folder / name) == digest
     }
 
 
