@@ -24,6 +24,7 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Tokenizer, ids: Collection[int]) -> None:
+        self.ids = frozenset(ids)
         self._tokenizer = tokenizer
         self._names = {id_: tokenizer.added[id_].content for id_ in ids}
         self._ids = {name: id_ for id_, name in self._names.items()}

@@ -37,6 +37,10 @@ class TemplateTools:
 
     def adapt(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
         """The messages and the tools to give the template."""
+        return list(map(self.message, self.turns(messages))), tools
+
+    def turns(self, messages: list[Message]) -> list[Message]:
+        """The messages as the model would have written them, which may be with one call to a turn."""
         adapted: list[Message] = []
         for message, results in _with_results(messages):
             calls = message.get("tool_calls")
@@ -44,7 +48,7 @@ class TemplateTools:
                 adapted += _one_call_a_turn(message, results)
             else:
                 adapted += [message, *results]
-        return list(map(self.message, adapted)), tools
+        return adapted
 
     def message(self, message: Message) -> Message:
         """One message, with its arguments and its ids as the template wants them."""

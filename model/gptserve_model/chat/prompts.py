@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -42,12 +43,21 @@ class Conversation:
     tools: list[Tool] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Rendered:
+    """What a template wrote, and the same with placeholders, in which every control token is its own."""
+
+    text: str
+    escaped: str
+
+
 class ChatPrompts:
     """Makes one model's prompts. Any thread may call it, and a call blocks while the template renders."""
 
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, today: date | None = None) -> None:
+        """A template that writes the date gets `today`, or else the real one."""
         self._model = model
-        self._template = ChatTemplate(model.defaults.chat_template or "")
+        self._template = ChatTemplate(model.defaults.chat_template or "", today)
 
     def reads(self, variable: str) -> bool:
         """Whether the template could be affected by this variable."""
@@ -60,6 +70,13 @@ class ChatPrompts:
 
     def encode(self, conversation: Conversation) -> list[int]:
         """The prompt's token ids. The template writes every special token itself, BOS included."""
+        ids = self.tokenize(self.render(conversation))
+        if not ids:
+            raise ChatError("the model's chat template made an empty prompt of them")
+        return ids
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """The prompt's text."""
         if not self._template.source:
             raise ChatError(
                 f"{self._model.name} has no chat template; "
@@ -74,13 +91,11 @@ class ChatPrompts:
         text = self._render(adapted)
         escaped = self._escaped(given)
         if escaped == given:  # Nothing in it could begin a control token.
-            escaped_text = text
-        else:
-            escaped_text = self._render(escaped if adapted is given else self._escaped(adapted))
-        ids = self._control_tokens.encode(text, escaped_text)
-        if not ids:
-            raise ChatError("the model's chat template made an empty prompt of them")
-        return ids
+            return Rendered(text, text)
+        return Rendered(text, self._render(escaped if adapted is given else self._escaped(adapted)))
+
+    def tokenize(self, rendered: Rendered) -> list[int]:
+        return self.control_tokens.encode(rendered.text, rendered.escaped)
 
     @cached_property
     def tool_use(self) -> TemplateTools | DefaultTools:
@@ -106,7 +121,7 @@ class ChatPrompts:
         return "open" if end.endswith(markers.opening) else "possible"
 
     def _escaped(self, conversation: Conversation) -> Conversation:
-        control = self._control_tokens
+        control = self.control_tokens
         return replace(
             conversation,
             messages=[control.escaped(turn) | {"role": turn["role"]} for turn in conversation.messages],
@@ -154,7 +169,7 @@ class ChatPrompts:
         return Learner(render, self._template.source, [end for end in ends if end.strip()])
 
     @cached_property
-    def _control_tokens(self) -> ControlTokens:
+    def control_tokens(self) -> ControlTokens:
         """The special tokens, and the added ones that mark turns although nobody declared them special."""
         tokenizer = self._model.tokenizer
         if tokenizer is None:

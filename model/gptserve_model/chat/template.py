@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,9 @@ class RefusedError(ChatError):
 class ChatTemplate:
     """Renders one conversation at a time, from any thread. Its process starts when it is first needed."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, today: date | None = None) -> None:
         self.source = source
+        self._today = today
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
 
@@ -37,7 +39,7 @@ class ChatTemplate:
         """The text that the template writes. A process that died or timed out is replaced."""
         with self._lock:
             if not (self._worker and self._worker.alive):
-                self._worker = _Worker(self.source)
+                self._worker = _Worker(self.source, self._today)
             # If Ctrl-C interrupts this, the worker is dropped, or its late text would go to the next chat.
             worker, self._worker = self._worker, None
             result = worker.render(variables)
@@ -52,7 +54,7 @@ class ChatTemplate:
 class _Worker:
     """The process that runs `worker.py` for one template, and the pipes to it."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, today: date | None) -> None:
         # With -P, our own modules cannot shadow the standard library's. A session of its own keeps Ctrl-C
         # from the worker, which is needed while the server drains. It ends when its input closes.
         self._process = subprocess.Popen(
@@ -68,7 +70,7 @@ class _Worker:
             "memory_bytes": MAX_MEMORY_BYTES,
             "extra_characters": MAX_EXTRA_CHARACTERS,
         }
-        self._send({"template": source} | limits)
+        self._send({"template": source, "today": today and today.isoformat()} | limits)
 
     @property
     def alive(self) -> bool:

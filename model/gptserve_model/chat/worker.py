@@ -1,7 +1,7 @@
 """The process that renders one chat template. It is run as a script, and imports nothing of gptserve.
 
-The first line of its input is the template and its limits. Each later line holds the variables of one
-rendering, and is answered by a line with the `text`, a `refusal` or an `error`. All of them are JSON.
+The first line of its input is the template, its limits and any fixed date. Each later line holds the
+variables of one rendering, and is answered by a line with the `text`, a `refusal` or an `error`, as JSON.
 """
 
 import faulthandler
@@ -34,9 +34,9 @@ def raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def strftime_now(form: str) -> str:
+def strftime_now(today: str | None, form: str) -> str:
     """A template calls this to write today's date into a system prompt."""
-    return datetime.now().strftime(form)
+    return (datetime.fromisoformat(today) if today else datetime.now()).strftime(form)
 
 
 def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
@@ -45,19 +45,20 @@ def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
 
 
 @cache
-def compiled(source: str) -> Template:
+def compiled(source: str, today: str | None) -> Template:
     """The template in a sandbox, with the settings and helpers that transformers gives it."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = to_json
-    return sandbox.from_string(source, {"raise_exception": raise_exception, "strftime_now": strftime_now})
+    helpers = {"raise_exception": raise_exception, "strftime_now": lambda form: strftime_now(today, form)}
+    return sandbox.from_string(source, helpers)
 
 
-def answer(source: str, line: bytes, extra_characters: int) -> dict[str, str]:
+def answer(source: str, today: str | None, line: bytes, extra_characters: int) -> dict[str, str]:
     """Render with the variables in `line`. An error is a phrase that goes after "the template"."""
     try:
-        text = compiled(source).render(json.loads(line))
+        text = compiled(source, today).render(json.loads(line))
     except MemoryError:
         return {"error": "needs too much memory"}
     except TemplateSyntaxError as error:
@@ -81,7 +82,7 @@ def main() -> None:
     for line in sys.stdin.buffer:
         # This watchdog needs no GIL, so it also ends a single long operation, such as a huge power.
         faulthandler.dump_traceback_later(setup["seconds"], exit=True, file=nowhere)
-        result = answer(setup["template"], line, setup["extra_characters"])
+        result = answer(setup["template"], setup["today"], line, setup["extra_characters"])
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), flush=True)
 

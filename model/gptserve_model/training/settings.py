@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from gptserve_model.chat.template_setting import TemplateSource, template_source
 from gptserve_model.config import SIZE_LIMITS
 from gptserve_model.devices import DeviceName
 
@@ -60,6 +61,12 @@ class TrainSettings(BaseModel):
         None, description="Of the text files that are not UTF-8, such as utf-16 or cp1252."
     )
     text_field: str = Field("text", description="The field that holds the text in JSON Lines.")
+    read_as: Literal["text", "conversations"] | None = Field(
+        None, description="What the files hold. By default, their first records show it."
+    )
+    chat_template: TemplateSource | None = Field(
+        None, description="A Jinja file, to replace the model's chat template. It is saved with the model."
+    )
     validation: float = Field(0.1, gt=0, lt=1, description="The share to hold out from the end of the text.")
     validation_file: list[Path] | None = Field(
         None, description="Validate on this file or folder, and hold nothing out. It may be repeated."
@@ -89,6 +96,8 @@ class TrainSettings(BaseModel):
     )
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the order of the data and dropout.")
     device: DeviceName = Field("auto", description="auto is CUDA if there is a GPU, and otherwise the CPU.")
+
+    _read_the_template = field_validator("chat_template", mode="before")(template_source)
 
     @field_validator("encoding")
     @classmethod

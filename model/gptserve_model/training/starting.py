@@ -3,9 +3,14 @@
 import logging
 from pathlib import Path
 
+import torch
+
 from gptserve_model.errors import GptserveError
 from gptserve_model.importing.settings import flag
 from gptserve_model.loading import load_without_options
+from gptserve_model.model import Model
+from gptserve_model.training.chat_runs import conversation_files, new_for_chat, tuned_for_chat
+from gptserve_model.training.data.conversations.corpus import ConversationCorpus
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.limits import check_step_fits
@@ -20,9 +25,12 @@ from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device")
+AnyCorpus = Corpus | ConversationCorpus
 
 
-def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
+def begin(
+    sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup
+) -> tuple[State, AnyCorpus]:
     """The state of a new run, from random weights or from the model that --init names."""
     check_lora_options(settings)
     if settings.vocab_size and settings.tokenizer != "bpe":
@@ -35,19 +43,49 @@ def begin(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGr
             raise GptserveError(f"{settings.init} has no tokenizer, so it cannot be trained on text")
         if not parameters_of(model.graph).names:
             raise GptserveError(f"{settings.init} has no parameters that training could change")
-        corpus = Corpus(sources, settings, model.info)
+        model, corpus = _tuned(sources, settings, model)
     else:
-        corpus = Corpus(sources, settings)
-        model = new_model(out.stem, settings, corpus, group.device)
+        model, corpus = _new(sources, settings, out.stem, group.device)
     adapter = adapter_for(model, settings)
     base = Base.of(settings.init, model) if adapter and settings.init else None
     recipe = make_recipe(settings, model, corpus, group.device.type, group.size)
     check_step_fits(model, recipe.batch, recipe.context, recipe.accumulate, group)
     status = RunStatus(settings=settings, recipe=recipe, corpus_digest=corpus.digest)
+    if isinstance(corpus, ConversationCorpus):
+        status.chat_date = corpus.today
     return State(model, status, moments={}, best={}, adapter=adapter, base=base), corpus
 
 
-def resume(sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup) -> tuple[State, Corpus]:
+def _tuned(sources: Sources, settings: TrainSettings, model: Model) -> tuple[Model, AnyCorpus]:
+    with conversation_files(sources, settings, bool(model.defaults.chat_template)) as files:
+        if files:
+            return tuned_for_chat(files, settings, model)
+        return model, Corpus(sources, settings, model.info)
+
+
+def _new(
+    sources: Sources, settings: TrainSettings, name: str, device: torch.device
+) -> tuple[Model, AnyCorpus]:
+    with conversation_files(sources, settings) as files:
+        if files:
+            return new_for_chat(files, settings, name, device)
+        corpus = Corpus(sources, settings)
+    return new_model(name, settings, corpus, device), corpus
+
+
+def _corpus_again(sources: Sources, state: State) -> AnyCorpus:
+    """A run reads its files as it did at first, with the template that its model was saved with."""
+    settings, today = state.status.settings, state.status.chat_date
+    if today is None:
+        return Corpus(sources, settings, state.model.info if settings.init else None)
+    with conversation_files(sources, settings.model_copy(update={"read_as": "conversations"})) as files:
+        assert files
+        return ConversationCorpus(files, settings, state.model.info, today)
+
+
+def resume(
+    sources: Sources, out: Path, settings: TrainSettings, group: ProcessGroup
+) -> tuple[State, AnyCorpus]:
     """The saved state of a run. Options may be left out or repeated, and only CHANGEABLE_ON_RESUME differ."""
     state = State.load(state_path(out), settings.init)
     status = state.status
@@ -57,8 +95,10 @@ def resume(sources: Sources, out: Path, settings: TrainSettings, group: ProcessG
         before = getattr(status.settings, name)
         if name not in changeable and value != before:
             was = "was left out" if before is None else f"was {before}"
+            if name == "chat_template" and before:
+                was = "held another template"
             raise GptserveError(f"{flag(name)} {was} in the run that is being resumed, and cannot change")
-    corpus = Corpus(sources, status.settings, state.model.info if status.settings.init else None)
+    corpus = _corpus_again(sources, state)
     if corpus.digest != status.corpus_digest:
         raise GptserveError(f"{corpus.name} is not the text that {state_path(out)} was trained on")
 

@@ -12,8 +12,9 @@ from gptserve.api.intake.preparation import use_engine
 from gptserve.api.intake.unsupported import ON_CHAT, ON_TOKENIZE, refuse_unsupported
 from gptserve.api.openapi import ERROR_RESPONSES, body_schema
 from gptserve.engine.admission import check_ids
-from gptserve.engine.chat.conversation import MAX_MESSAGES, ConversationFields, Message
+from gptserve.engine.chat.conversation import MAX_MESSAGES, ConversationFields
 from gptserve.engine.errors import InvalidRequestError
+from gptserve_model.chat.messages import Message
 from gptserve_model.errors import TextError
 from gptserve_model.info import ModelInfo
 from gptserve_model.tokenizers.tokenizer import Tokenizer

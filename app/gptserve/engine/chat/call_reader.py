@@ -3,8 +3,8 @@
 import re
 
 from gptserve.engine.chat import parts
-from gptserve.engine.chat.tools import TOOL_NAME
 from gptserve_model.chat.formats import ARGUMENTS, NAME, SLOT_PATTERNS, SLOTS, CallFormat
+from gptserve_model.chat.messages import TOOL_NAME
 
 
 class CallReader:

@@ -1,64 +1,13 @@
-"""The tools that a request offers, the calls in its history, and its choice among the tools."""
+"""The tools that a request offers, and its choice among them."""
 
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gptserve.engine.errors import InvalidRequestError
-from gptserve_model.nesting import TOO_DEEP, is_too_deep
+from gptserve_model.chat.messages import Tool
 
-# OpenAI allows 64 letters, digits, underscores and hyphens. MCP's names are longer, and may have the rest.
-TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"
 MAX_TOOLS = 512  # It was set by hand, at four times OpenAI's limit, to bound the time that compiling takes.
-
-
-class Function(BaseModel):
-    """What a tool is called, what it does, and the JSON Schema of its arguments."""
-
-    name: str = Field(pattern=f"^{TOOL_NAME}$")
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="Arguments fit the schema whether or not this is set.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _the_schema_is_not_dropped(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            for name in ("input_schema", "inputSchema", "schema", "arguments"):
-                if values.get(name) and not values.get("parameters"):
-                    raise ValueError(f"the schema of the arguments goes in parameters, and not in {name}")
-            if is_too_deep(values):
-                raise ValueError(f"it is {TOO_DEEP}")
-        return values
-
-
-class Tool(BaseModel):
-    """A function that the model may call."""
-
-    type: Literal["function"] = "function"
-    function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        """Many templates fail on a tool that lacks a description or parameters."""
-        function = self.function
-        parameters = function.parameters or {"type": "object", "properties": {}}
-        fields = {"name": function.name, "description": function.description or "", "parameters": parameters}
-        return {"type": "function", "function": fields}
-
-
-class FunctionCall(BaseModel):
-    """The function that was called. Its arguments are JSON text, or the object itself."""
-
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(BaseModel):
-    """A call in an earlier turn of the assistant."""
-
-    id: str | None = None
-    type: Literal["function"] | None = None
-    function: FunctionCall
 
 
 class ToolChoice(BaseModel):

@@ -1,6 +1,7 @@
 """All that a run needs to go on exactly where it stopped, in one file beside its checkpoint."""
 
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -39,6 +40,7 @@ class RunStatus(BaseModel):
     settings: TrainSettings  # These are as the user gave them, with no defaults filled in.
     recipe: Recipe
     corpus_digest: str
+    chat_date: date | None = None  # Only a run on conversations has this, which its template takes for today.
     step: int = 0
     seconds: float = 0.0
     evaluated_at: float = 0.0  # This was the progress at the last evaluation.

@@ -1,0 +1,1 @@
+"""From files of conversations to examples whose loss is on the answers."""

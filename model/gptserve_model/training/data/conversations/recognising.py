@@ -1,0 +1,65 @@
+"""Decides whether a run's files hold conversations or plain text, by the first record of each."""
+
+import logging
+import re
+from contextlib import closing
+from typing import Literal
+
+from gptserve_model.errors import TextError
+from gptserve_model.training.data.conversations.layouts import is_conversation
+from gptserve_model.training.data.conversations.records import read_records
+from gptserve_model.training.data.texts import TextFile
+from gptserve_model.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["empty", "text", "conversations", "both"]
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+START_CHARACTERS = 4096  # Set by hand, to reach past an id and other short fields.
+OPENS_RECORD = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
+LAYOUT_FIELD = re.compile(r"""["'](messages|conversations|instruction|completion)["']\s*:""")
+
+
+def holds_conversations(files: list[TextFile], settings: TrainSettings, is_chat_model: bool) -> bool:
+    """Records that have the text field too are conversations only for a run that is plainly about chat."""
+    if settings.read_as:
+        return settings.read_as == "conversations"
+    first: dict[Kind, TextFile] = {}
+    for file in files:
+        first.setdefault(_kind_of(file, settings.text_field), file)
+    if "conversations" in first and "text" in first:
+        raise TextError(
+            f"{first['conversations'].name} holds conversations and {first['text'].name} holds plain text, "
+            "and a run takes one kind; name only one of them, or train on the text first and give that "
+            "model as --init"
+        )
+    if "both" not in first or "conversations" in first or "text" in first:
+        return "conversations" in first
+    for_chat = is_chat_model or settings.lora or settings.chat_template
+    chosen = bool(for_chat) and "text_field" not in settings.model_fields_set
+    kinds = ("conversations", "text") if chosen else ("text", "conversations")
+    log.warning(
+        "%s has conversations and also the field %r. It is read as %s; the other way is --read-as %s.",
+        first["both"].name, settings.text_field, *kinds,
+    )  # fmt: skip
+    return chosen
+
+
+def _kind_of(file: TextFile, text_field: str) -> Kind:
+    is_piped = file.path != file.name
+    if not (is_piped or JSON_SUFFIXES.intersection(map(str.lower, file.name.suffixes[-2:]))):
+        return "text" if file.path.stat().st_size else "empty"
+    with file.open() as text:
+        start = text.read(START_CHARACTERS)
+    if not OPENS_RECORD.match(start):
+        return "empty" if "".join(start.split()) in ("", "[]") else "text"
+    try:
+        with closing(read_records(file)) as records:
+            record = next(records).value
+    except TextError:
+        if LAYOUT_FIELD.search(start):  # As raw text, a broken array would teach the model its JSON.
+            raise
+        return "text"
+    if not is_conversation(record):
+        return "text"
+    return "both" if isinstance(record.get(text_field), str) else "conversations"

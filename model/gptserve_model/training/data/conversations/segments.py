@@ -1,0 +1,40 @@
+"""A tokenizer that does not tokenize a conversation's earlier turns again for each of its answers."""
+
+import re
+from functools import lru_cache
+
+from gptserve_model.tokenizers.tokenizer import Tokenizer
+
+REMEMBERED_SEGMENTS = 256  # Set by hand, to hold the turns of a long conversation.
+
+
+class SegmentTokenizer(Tokenizer):
+    """Cuts a text before special tokens, where the tokenizer would cut it too, and remembers the segments."""
+
+    def __init__(self, definition: str) -> None:
+        super().__init__(definition)
+        # A token that could lie inside another is not always read as itself.
+        inner_letters = {letter for token in self.added.values() for letter in token.content[1:]}
+        names = [
+            token.content
+            for token in self.added.values()
+            if token.special and not (token.single_word or token.normalized)
+            if token.content[0] not in inner_letters and not token.content[0].isspace()
+        ]
+        # A token that takes the space before it would reach into the segment before.
+        takers = [token.content for token in self.added.values() if token.lstrip]
+        names = [name for name in names if not any(taker.startswith(name) for taker in takers)]
+        self._boundary = re.compile(f"(?={'|'.join(map(re.escape, names))})" if names else "(?!)")
+        self._segment_ids = lru_cache(REMEMBERED_SEGMENTS)(self._encode_segment)
+
+    def encode_parts(self, texts: list[str]) -> list[list[int]]:
+        return list(map(self._encode_text, texts))
+
+    def _encode_text(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for segment in filter(None, self._boundary.split(text)):
+            ids += self._segment_ids(segment)
+        return ids
+
+    def _encode_segment(self, segment: str) -> list[int]:
+        return super().encode_parts([segment])[0]
