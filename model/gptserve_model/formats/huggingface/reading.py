@@ -66,7 +66,11 @@ def read_folder(base: ModelFolder, adapter: ModelFolder | None = None) -> Pretra
         text_folder = adapter if adapter and adapter.has_tokenizer else base
         with failing_as("the tokenizer cannot be read"):
             tokenizer = load_tokenizer(text_folder) if text_folder.has_tokenizer else None
-        return pretrained_of(module, precisions, tokenizer, _sources_of_defaults(base))
+        sources = _sources_of_defaults(base)
+        # An adapter that has taught its base to chat may end a turn with another token.
+        if adapter and (generation := adapter.settings(GENERATION_CONFIG)):
+            sources[0] = sources[0] | generation
+        return pretrained_of(module, precisions, tokenizer, sources)
 
 
 def pretrained_of(

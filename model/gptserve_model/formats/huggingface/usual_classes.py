@@ -1,5 +1,6 @@
 """Writes a `ModelConfig`'s model as transformers' GPT-2, Llama or Qwen3, whichever can say it."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +52,23 @@ LLAMA_MODULES = {
 
 def write_as_usual_class(name: str, config: ModelConfig, weights: Weights, folder: Path) -> dict[str, Any]:
     """Writes the weights, and returns what config.json must say."""
-    nearest = _nearest(config)
-    options, dtype = _options(nearest), weights["embedding.weight"].dtype
-    for field, ours in config:
-        absent_bias = field.endswith("_bias") and not ours  # Zeros will do.
-        if ours != getattr(nearest, field) and not absent_bias:
-            raise ModelError(
-                f"{name} has {field} = {ours!r:.60}, which transformers' {options['model_type']} lacks"
-            )
+    nearest = usual_config(name, config)
+    # A merged adapter leaves some matrices wider than the rest, and transformers loads all in one precision.
+    options, dtype = _options(nearest), reduce(torch.promote_types, (x.dtype for x in weights.values()))
     write_safetensors(folder / "model.safetensors", _tensors(weights, nearest, dtype), {"format": "pt"})
     about = {"architectures": [CLASSES[options["model_type"]]], "dtype": str(dtype).removeprefix("torch.")}
     return options | about
+
+
+def usual_config(name: str, config: ModelConfig) -> ModelConfig:
+    """`config` as the class has it, with any biases that it adds. A feature that it lacks is refused."""
+    nearest = _nearest(config)
+    for field, ours in config:
+        absent_bias = field.endswith("_bias") and not ours  # Zeros will do.
+        if ours != getattr(nearest, field) and not absent_bias:
+            family = _options(nearest)["model_type"]
+            raise ModelError(f"{name} has {field} = {ours!r:.60}, which transformers' {family} lacks")
+    return nearest
 
 
 def _nearest(config: ModelConfig) -> ModelConfig:
@@ -115,19 +122,29 @@ def _options(config: ModelConfig) -> dict[str, Any]:
 
 
 def _tensors(weights: Weights, config: ModelConfig, dtype: torch.dtype) -> Weights:
-    gpt2, tensors = config.positions != "rotary", {}
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    tensors = {}
     for ours, shape in weight_shapes(config).items():
-        tensor, names = weights.get(ours, torch.zeros(shape, dtype=dtype)), _their_names(ours, gpt2)
-        parts = tensor.split([queries, keys, keys]) if len(names) == 3 else tensor.chunk(len(names))
-        prefix = "" if ours.startswith("head.") else "transformer." if gpt2 else "model."
-        for name, part in zip(names, parts, strict=True):
-            tensors[prefix + name] = part.t() if gpt2 and ours.startswith("layers.") else part
+        tensor = weights[ours] if ours in weights else torch.zeros(shape, dtype=dtype)
+        parts = their_parts(config, ours)
+        for name, part in zip(parts, tensor.split(list(parts.values())), strict=True):
+            tensors[name] = part.t() if is_conv1d(config, ours) else part
     return tensors
 
 
-def _their_names(ours: str, gpt2: bool) -> list[str]:
-    """The tensors that make up one of ours, without the prefix of their base model."""
+def their_parts(config: ModelConfig, ours: str) -> dict[str, int]:
+    """The tensors of the class that make up one of ours, each with the count of our rows that it has."""
+    gpt2 = config.positions != "rotary"
     *layer, module, kind = ours.split(".")
-    prefix = f"{'h' if gpt2 else 'layers'}.{layer[1]}." if layer else ""
-    return [f"{prefix}{part}.{kind}" for part in (GPT2_MODULES if gpt2 else LLAMA_MODULES)[module]]
+    prefix = "" if module == "head" else "transformer." if gpt2 else "model."
+    prefix += f"{'h' if gpt2 else 'layers'}.{layer[1]}." if layer else ""
+    names = [f"{prefix}{part}.{kind}" for part in (GPT2_MODULES if gpt2 else LLAMA_MODULES)[module]]
+    if len(names) == 3:
+        rows = [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]
+    else:
+        rows = [weight_shapes(config)[ours][0] // len(names)] * len(names)
+    return dict(zip(names, rows, strict=True))
+
+
+def is_conv1d(config: ModelConfig, ours: str) -> bool:
+    """Whether the class stores this tensor transposed, as GPT-2 does the matrices of its layers."""
+    return config.positions != "rotary" and ours.startswith("layers.")

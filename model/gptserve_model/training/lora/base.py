@@ -27,7 +27,7 @@ class Base(BaseModel):
     def of(cls, init: str, model: Model) -> "Base":
         return cls(location=location_of(init), digest=model_digest(model))
 
-    def load(self, places: Sequence[str]) -> tuple[str, Model]:
+    def load(self, places: Sequence[str], option: str = "--init") -> tuple[str, Model]:
         """The first of `places` that has this very model, with the model. The error is about the first."""
         problems = []
         for place in dict.fromkeys(map(location_of, places)):
@@ -41,8 +41,9 @@ class Base(BaseModel):
             problems.append(f"{place} has other weights")
             del model
         raise ModelError(
-            f"the run needs the model that it began with, which was {self.location}, but {problems[0]}. "
-            "Give --init the place where that model is now, or its NAME@REVISION on the hub"
+            f"the adapter needs the model that it was trained on, which was {self.location}, "
+            f"but {problems[0]}. Give {option} the place where that model is now, "
+            "or its NAME@REVISION on the hub"
         )
 
 

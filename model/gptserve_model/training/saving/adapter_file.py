@@ -59,6 +59,24 @@ class SavedAdapter:
         return cls(outline_from(path.stem, metadata), *adapter_from(path, weights, metadata))
 
 
+def adapter_of(path: Path) -> SavedAdapter:
+    """The adapter in an adapter's file, or the one that is merged into a checkpoint."""
+    if is_adapter_file(path):
+        return SavedAdapter.load(path)
+    if not path.exists():
+        raise ModelError(f"there is no file {path}; --adapter takes the checkpoint of a run with --lora")
+    if not (digest := adapter_digest(path)):
+        raise ModelError(f"{path} has no adapter to export, because it is not from a run with --lora")
+    beside = adapter_path(path)
+    if adapter_digest(beside) != digest:
+        problem = "has another adapter, or is damaged" if beside.exists() else "is missing"
+        raise ModelError(
+            f"the adapter of {path} is kept in {beside}, which {problem}. "
+            "Put that file back, or have the run write it again with --resume"
+        )
+    return SavedAdapter.load(beside)
+
+
 def adapter_metadata(adapter: Adapter, base: Base) -> dict[str, str]:
     """All of an adapter but its weights."""
     record = AdapterRecord(rank=adapter.rank, scale=adapter.scale, matrices=list(adapter.pairs), base=base)
