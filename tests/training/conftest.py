@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from gptserve_model.storage import cache
-from gptserve_model.training import loop
-from gptserve_model.training.evaluation import sample_text
+from gptserve_model.training import validation
+from gptserve_model.training.sampling import sample_text
 from gptserve_model.training.saving import metrics_log
 from tests.training.fruit import TEXT
 
@@ -39,7 +39,7 @@ def blank_picture():
 @pytest.fixture
 def brief_reports(blank_picture, monkeypatch):
     """Samples of one token, and one picture with the reports after it. Real ones take most of a short run."""
-    monkeypatch.setattr(loop, "sample_text", lambda model, prompt, _: sample_text(model, prompt, 1))
+    monkeypatch.setattr(validation, "sample_text", lambda *given: sample_text(*given[:3], 1, given[4]))
     monkeypatch.setattr(metrics_log, "plot_losses", lambda reports: blank_picture + repr(reports).encode())
 
 

@@ -16,6 +16,7 @@ from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.loop import train
 from gptserve_model.training.new_model import new_model
+from gptserve_model.training.passes.loss import Loss
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
 from tests.support.running import GPU, server_process, serving
@@ -61,13 +62,13 @@ def short_text(text_file):
 def run_out_of_memory(monkeypatch, when):
     """`when` is asked before each training pass, with its number of sequences."""
 
-    def window_loss(graph, tensors, windows, dropout):
+    def forward(module, windows, *options):
         if when(len(windows)):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return usual(graph, tensors, windows, dropout)
+        return usual(module, windows, *options)
 
-    usual = stepping.window_loss
-    monkeypatch.setattr(stepping, "window_loss", window_loss)
+    usual = stepping.LossModule.forward
+    monkeypatch.setattr(stepping.LossModule, "forward", forward)
 
 
 def assert_same_model(a, b):
@@ -196,12 +197,13 @@ def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, mon
     model = new_model("default", settings, corpus, torch.device("cuda"))
     plan = recipe.make_recipe(settings, model, corpus, "cuda", 1)
     assert (plan.batch, plan.context, plan.accumulate) == (64, 256, 1)
-    model.weights.update({name: weight.to(meta, torch.bfloat16) for name, weight in model.weights.items()})
+    model.weights.update({name: weight.to(meta) for name, weight in model.weights.items()})
     first, last = (plan.dropout_after(epochs, model.graph.dropout) for epochs in (0, 20))
     windows = corpus.windows(0, plan.batch, plan.context, 0).to(meta)
     compiler = Compiler()
     torch.compiler.reset()
-    stepping.LossModule(model, [], compiler)(windows, compiling.compiled_dropout(first, first, last, meta))
+    module = stepping.LossModule(Loss(model.graph, model.tensors()), [], compiler)
+    module(windows, compiling.compiled_dropout(first, first, last, meta))
     (graph,) = compiler.graphs
     values = [node.meta.get("example_value") for node in graph.graph.nodes]
     assert {value.device for value in values if isinstance(value, torch.Tensor)} == {meta}

@@ -14,6 +14,7 @@ from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.parameters import parameters_of
+from gptserve_model.training.passes.loss import Loss
 from gptserve_model.training.stepping import LossModule
 from tests.support import models
 from tests.support.graphs import FEATURES, random_model, random_tokens
@@ -151,6 +152,7 @@ def test_torch_compile_follows_the_interpreter_without_a_break():
     model = random_model(
         0, set(FEATURES) - {"no_attention", "experts", "biased_experts", "clamped_index"}, layers=1
     )
-    module, arguments = LossModule(model, []), (random_tokens(model, 2, 9), DropoutRates())
+    module = LossModule(Loss(model.graph, model.tensors()), [])
+    arguments = (random_tokens(model, 2, 9), DropoutRates())
     compiled = torch.compile(module, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(*arguments), module(*arguments))

@@ -21,31 +21,44 @@ class AttentionLayer:
     sinks: Tensor | None
     dropout: float
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its scores are products under a mask, which is all that torch's fused kernels compute."""
+        return self.node.soft_cap is None and self.distance_bias is None and self.sinks is None
+
+    def hides(self, distances: Tensor) -> Tensor:
+        """Which keys lie ahead of their query, or behind its window."""
+        return (distances < 0) | (distances >= self.node.window) if self.node.window else distances < 0
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         node, queries, keys = self.node, q.shape[-2], k.shape[-2]
-        plain = node.soft_cap is None and self.distance_bias is None and self.sinks is None
-        if plain and queries == keys <= (node.window or keys):
+        if self.is_plain and queries == keys <= (node.window or keys):
             return self._attend_plainly(q, k, v)
         parts = []
         for start in range(0, queries, QUERIES_AT_ONCE):
             block = q[..., start : start + QUERIES_AT_ONCE, :]
             position = keys - queries + start
             seen = slice(max(0, position + 1 - (node.window or keys)), position + block.shape[-2])
-            weights = F.dropout(self.weights(block, k[..., seen, :]), self.dropout)
-            parts.append(weights.to(v.dtype) @ self._for_each_head(v[..., seen, :]))
+            seen_keys = k[..., seen, :]
+            parts.append(self.attend_at(block, seen_keys, v[..., seen, :], _consecutive(block, seen_keys)))
         return torch.cat(parts, dim=-2)
 
-    def weights(self, q: Tensor, k: Tensor) -> Tensor:
+    def attend_at(self, q: Tensor, k: Tensor, v: Tensor, distances: Tensor) -> Tensor:
+        """`distances` is how far each key lies before each query. A key at a negative one is hidden."""
+        weights = F.dropout(self.weights(q, k, distances), self.dropout)
+        return weights.to(v.dtype) @ self._for_each_head(v)
+
+    def weights(self, q: Tensor, k: Tensor, distances: Tensor | None = None) -> Tensor:
         """The [..., heads, queries, keys] probabilities, in at least float32."""
-        node, keys = self.node, torch.arange(k.shape[-2], device=q.device)
-        distances = keys[len(keys) - q.shape[-2] :, None] - keys
+        node = self.node
+        distances = _consecutive(q, k) if distances is None else distances
         products = q @ self._for_each_head(k).mT
         scores = products.to(torch.promote_types(products.dtype, torch.float32)) * node.scale
         if node.soft_cap is not None:
             scores = node.soft_cap * torch.tanh(scores / node.soft_cap)
         if self.distance_bias is not None:
             scores = scores + self.distance_bias[:, distances.clamp(0, self.distance_bias.shape[1] - 1)]
-        scores = scores.masked_fill((distances < 0) | (distances >= (node.window or len(keys))), -torch.inf)
+        scores = scores.masked_fill(self.hides(distances), -torch.inf)
         if self.sinks is None:
             return scores.softmax(-1)
         sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
@@ -72,3 +85,9 @@ class AttentionLayer:
     def _for_each_head(self, x: Tensor) -> Tensor:
         group = self.node.heads // self.node.kv_heads
         return x.repeat_interleave(group, -3) if group > 1 else x
+
+
+def _consecutive(q: Tensor, k: Tensor) -> Tensor:
+    """The distances if the keys follow one another, and the queries are those of the last."""
+    keys = torch.arange(k.shape[-2], device=q.device)
+    return keys[len(keys) - q.shape[-2] :, None] - keys

@@ -10,13 +10,18 @@ from contextlib import contextmanager
 import torch
 
 from gptserve_model.errors import GptserveError
-from gptserve_model.graph.operations import matrices_of
+from gptserve_model.graph.graph import Graph, ancestors
+from gptserve_model.graph.operations import Attention, Elementwise, ExpertLinear, Linear, Norm
 from gptserve_model.memory import memory_limit
 from gptserve_model.model import Model
 from gptserve_model.training.process_group import ProcessGroup
+from gptserve_model.training.recipe import Recipe
 
 BYTES_PER_PARAMETER = 12  # The weight, its gradient and at least one moment are each a float32.
 MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in a step.
+# A CPU's products reach their full rate at a few hundred rows, and more would only take memory.
+PASS_BYTES, GPU_PASS_BYTES, MIN_PASS_TOKENS = 600 << 20, 8 << 30, 384
+KEPT_SHARE = 0.4  # Set by hand, to leave the rest of the memory to the weights and to other programs.
 
 
 def check_weights_fit(parameters: int, device: torch.device) -> None:
@@ -25,21 +30,43 @@ def check_weights_fit(parameters: int, device: torch.device) -> None:
     _check(parameters * BYTES_PER_PARAMETER, device, what, "lower --layers, --width or --context")
 
 
-def check_step_fits(model: Model, batch: int, context: int, accumulate: int, group: ProcessGroup) -> None:
-    """Refuse a step that is absurdly large, or whose micro-batch's activations would not fit."""
-    if batch * context > MAX_STEP_TOKENS:
+def check_step_fits(
+    model: Model, recipe: Recipe, is_frozen: bool, is_text: bool, group: ProcessGroup
+) -> None:
+    """Refuse a step that is absurdly large, or whose micro-batch would not fit even with recomputing."""
+    batch, context, graph = recipe.batch, recipe.context, model.graph
+    if is_text and batch * context > MAX_STEP_TOKENS:
         raise GptserveError(
             f"--batch {batch} with a context of {context} is {batch * context:,} tokens in each step, "
             f"and the most is {MAX_STEP_TOKENS:,}; lower --batch"
         )
-    tokens = math.ceil(batch // group.size / accumulate) * context
-    # The backward pass keeps each linear layer's input, in 2 bytes or more, and the logits in float32.
-    graph = model.graph
-    kept = {node.inputs[0] for node in graph.nodes if matrices_of(node)}
-    per_token = 2 * sum(graph.widths[index] for index in kept) + 4 * graph.vocab_size
-    needed = model.parameters * BYTES_PER_PARAMETER + tokens * per_token
-    what = f"training this model on {tokens:,} tokens at once"
-    _check(needed, group.device, what, "lower --batch or --context, or raise --accumulate")
+    # Conversations are split into as many passes as they need, and the context is that of the longest.
+    tokens = context * (math.ceil(batch // group.size / recipe.accumulate) if is_text else 1)
+    # Each layer's input is kept, and all the values of one layer, in 2 bytes or more.
+    layers = max(1, len(graph.layers))
+    per_token = 2 * (layers * graph.widths[graph.hidden] + _kept_features(graph) // layers)
+    stored = sum(weight.nbytes for weight in model.weights.values())
+    needed = (stored if is_frozen else model.parameters * BYTES_PER_PARAMETER) + tokens * per_token
+    advice = "lower --batch or --context, or raise --accumulate"
+    _check(needed, group.device, f"training this model on {tokens:,} tokens at once", advice)
+
+
+def pass_tokens(graph: Graph, device: torch.device) -> int:
+    """The tokens for one pass over conversations. It is the same on every machine, as results are."""
+    budget = GPU_PASS_BYTES if device.type == "cuda" else PASS_BYTES
+    return max(MIN_PASS_TOKENS, budget // (4 * _kept_features(graph)))
+
+
+def tokens_without_recomputing(graph: Graph, device: torch.device) -> float:
+    """The largest pass whose values may all be kept for the backward pass."""
+    return _memory(device) * KEPT_SHARE / (4 * _kept_features(graph))
+
+
+def _kept_features(graph: Graph) -> int:
+    """About how many of a token's features the backward pass reads: most of those that the layers compute."""
+    computing = (Attention, Elementwise, ExpertLinear, Linear, Norm)
+    layers = ancestors(graph.nodes, [graph.hidden])
+    return 1 + sum(graph.widths[i] for i in layers if isinstance(graph.nodes[i], computing)) * 4 // 5
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -11,12 +11,11 @@ from pathlib import Path
 
 from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError, TextError
-from gptserve_model.model import Model
 from gptserve_model.training import starting
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.data.texts import is_pipe
-from gptserve_model.training.evaluation import mean_loss, sample_text, spread_loss
+from gptserve_model.training.feeds import TextFeed, feed_for
 from gptserve_model.training.limits import explaining_out_of_memory
 from gptserve_model.training.process_group import ProcessGroup, join_process_group
 from gptserve_model.training.saving.metrics_log import MetricsLog, Report
@@ -24,23 +23,14 @@ from gptserve_model.training.saving.run_files import RunFiles, claim_run_files, 
 from gptserve_model.training.saving.state import State, state_path
 from gptserve_model.training.settings import TrainSettings
 from gptserve_model.training.stepping import Stepper
+from gptserve_model.training.validation import Validator
 from gptserve_model.weights import Weights
 
 log = logging.getLogger(__name__)
 
-# All of these were set by hand. A run has enough evaluations to draw a curve, and a short one has fewer.
-EVALUATION_COUNT = 10
-SHORT_RUN_EVALUATION_COUNT = 4
-SHORT_RUN_MINUTES = 0.5
+# Both were set by hand.
 SAVE_SECONDS = 300  # This is the most work that a crash may lose.
 DRAW_SECONDS = 60  # The picture takes as long as many small steps, so it is seldom drawn.
-# An evaluation is sized to cost a few percent of the training since the last one.
-TRAINED_PER_VALIDATION_TOKEN = 12
-TRAINED_PER_SAMPLE_TOKEN = 4000
-GPU_TRAINED_PER_SAMPLE_TOKEN = 100_000  # There, Python takes as long over one token as over a whole step.
-MIN_VALIDATION_TOKENS = 4096  # With fewer, noise would choose the best model.
-MIN_SAMPLE_TOKENS, MAX_SAMPLE_TOKENS = 24, 200  # A sample is from a few words to a few lines long.
-SAMPLE_PROMPT_TOKENS = 16
 # With a budget in time, pauses take at most a sixth of it. Unchecked, they took two thirds for GPT-2.
 TRAINING_SECONDS_PER_PAUSE_SECOND = 5
 
@@ -103,11 +93,10 @@ class Run:
         self._clock = clock
         self._status = state.status
         self._recipe = state.status.recipe
-        is_short = self._recipe.minutes and self._recipe.minutes < SHORT_RUN_MINUTES
-        self._evaluations = SHORT_RUN_EVALUATION_COUNT if is_short else EVALUATION_COUNT
         self._next_pause_seconds = 0.0  # By this time, enough training will have followed the last pause.
-        self._stepper = Stepper(state, corpus, group, clock)
-        self._validation = corpus.validation.to(group.device)
+        self._feed = feed_for(corpus, state, group.device)
+        self._stepper = Stepper(state, self._feed, group, clock)
+        self._validator = Validator(state, self._feed, corpus.sample_prompt, group.device)
 
     def prepare(self) -> None:
         """Compile, take over the run's files and make the first save, which shows a full disk at once."""
@@ -118,7 +107,7 @@ class Run:
             return
         files.take_over(state)
         if state.manifest.kept and self._status.settings.init and not self._status.step:
-            state.manifest.initial_loss = min(self._loss_to_beat, self._quick_loss(state.model))
+            state.manifest.initial_loss = min(self._loss_to_beat, self._quick_loss())
         # The best model is written again: the file may be missing, or from the evaluation at an early stop.
         files.save(state, state.best)
         self._announce()
@@ -129,10 +118,11 @@ class Run:
             f"{recipe.steps} steps" if recipe.steps else "",
             f"{recipe.minutes} minutes" if recipe.minutes else "",
         ]
+        sequences = f"x {recipe.context} tokens" if isinstance(self._feed, TextFeed) else "conversations"
         log.info(
-            "Training %.2fM parameters on %s tokens for %s: %d x %d tokens a step, in %s on %s.",
-            model.parameters / 1e6, f"{self._corpus.training_tokens:,}",
-            " or ".join(filter(None, budget)), recipe.batch, recipe.context,
+            "Training %.2fM parameters on %s tokens for %s: %d %s a step, in %s on %s.",
+            (self._state.adapter or model).parameters / 1e6, f"{self._corpus.training_tokens:,}",
+            " or ".join(filter(None, budget)), recipe.batch, sequences,
             "bfloat16" if recipe.bfloat16 else "float32", self._group.device.type,
         )  # fmt: skip
 
@@ -191,15 +181,15 @@ class Run:
 
     @property
     def _tokens(self) -> int:
-        return self._status.step * self._recipe.batch * self._recipe.context
+        return self._feed.tokens_in(self._status.step * self._recipe.batch)
 
     def _evaluation_is_due(self, progress: float) -> bool:
-        status = self._status
-        due = int(progress * self._evaluations) > int(status.evaluated_at * self._evaluations)
+        status, evaluations = self._status, self._validator.evaluations
+        due = int(progress * evaluations) > int(status.evaluated_at * evaluations)
         if not self._recipe.minutes or progress == 1:
             return due
         # Evaluating and saving a large model could use up most of a budget in time.
-        warmed = self._tokens >= TRAINING_SECONDS_PER_PAUSE_SECOND * MIN_VALIDATION_TOKENS
+        warmed = self._tokens >= self._validator.min_trained_tokens
         return due and warmed and status.seconds >= self._next_pause_seconds
 
     def _evaluate(self, report: Report, scheduled: bool) -> tuple[Report, Weights | None]:
@@ -208,16 +198,10 @@ class Run:
         The evaluation at an early stop is not `scheduled`. It leaves the state alone, so that a resumed run
         ends as an unbroken one would.
         """
-        state, status, context = self._state, self._status, self._recipe.context
-        trained = self._tokens / max(1, report.progress * self._evaluations)
-        validation_tokens = max(MIN_VALIDATION_TOKENS, trained / TRAINED_PER_VALIDATION_TOKEN)
-        windows = status.validation_windows or math.ceil(validation_tokens / context)
-        brief = self._group.device.type == "cuda" and report.progress < 1  # The last sample is a long one.
-        trained_per_token = GPU_TRAINED_PER_SAMPLE_TOKEN if brief else TRAINED_PER_SAMPLE_TOKEN
-        length = min(max(int(trained / trained_per_token), MIN_SAMPLE_TOKENS), MAX_SAMPLE_TOKENS)
-        with self._stepper.precision():
-            loss = spread_loss(state.model, self._validation, context, windows)
-            sample = sample_text(state.model, self._validation[: min(context, SAMPLE_PROMPT_TOKENS)], length)
+        state, status, validator = self._state, self._status, self._validator
+        trained = report.tokens / max(1, report.progress * validator.evaluations)
+        windows = status.validation_windows or validator.sequences_for(trained)
+        loss, sample = validator.loss(windows), validator.sample(trained, report.progress == 1)
         best = None
         saved = loss < (math.inf if status.best_loss is None else status.best_loss)
         if saved:
@@ -235,16 +219,14 @@ class Run:
             raise GptserveError(
                 "the validation loss was never finite, so nothing was saved; lower --learning-rate"
             )
-        weights = {name: weight.to(self._group.device) for name, weight in self._state.best.items()}
-        best = replace(self._state.model, weights=weights)
         if self._state.manifest.kept:
-            if self._quick_loss(best) < self._loss_to_beat:
+            if self._quick_loss(self._state.best) < self._loss_to_beat:
                 files.discard_backups()
             else:
                 log.warning(
                     "The model is no better than it began. Try a lower --learning-rate, or more text."
                 )
-        return mean_loss(best, self._validation, self._recipe.context)
+        return self._validator.final_loss()
 
     @property
     def _loss_to_beat(self) -> float:
@@ -252,6 +234,5 @@ class Run:
         initial_loss = self._state.manifest.initial_loss
         return math.log(self._state.model.graph.vocab_size) if initial_loss is None else initial_loss
 
-    def _quick_loss(self, model: Model) -> float:
-        context = self._recipe.context
-        return spread_loss(model, self._validation, context, math.ceil(MIN_VALIDATION_TOKENS / context))
+    def _quick_loss(self, trained: Weights | None = None) -> float:
+        return self._validator.loss(self._validator.sequences_for(), trained)

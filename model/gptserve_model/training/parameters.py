@@ -21,6 +21,7 @@ from gptserve_model.graph.operations import (
     matrices_of,
     views_of,
 )
+from gptserve_model.training.lora.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ def parameters_of(graph: Graph) -> Parameters:
         name: views for name, views in distinct.items() if _tile(views, math.prod(graph.tensors[name].shape))
     }
     return Parameters(names, decayed, layer_matrices)
+
+
+def parameters_of_adapter(adapter: Adapter) -> Parameters:
+    """Each factor is a matrix of the layers. None is decayed, as in peft's usual recipes."""
+    whole = {name: [View.whole(name, tuple(weight.shape))] for name, weight in adapter.weights.items()}
+    names = [name for pair in adapter.pairs.values() for name in (pair.down, pair.up)]
+    return Parameters(names, set(), {name: whole[name] for name in names})
 
 
 def reached_by_gradients(graph: Graph) -> list[int]:

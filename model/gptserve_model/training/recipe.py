@@ -10,8 +10,12 @@ from gptserve_model.errors import GptserveError
 from gptserve_model.graph.graph import Graph
 from gptserve_model.graph.operations import Dropout, DropoutRates
 from gptserve_model.model import Model
+from gptserve_model.training.data.conversations.corpus import ConversationCorpus
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.settings import TrainSettings
+
+AnyCorpus = Corpus | ConversationCorpus
+Kind = Literal["new", "full", "lora"]  # A run trains a new model, all of one from --init, or an adapter.
 
 
 class Shape(NamedTuple):
@@ -36,7 +40,15 @@ CPU_RUN_WORK, GPU_RUN_WORK = 10**13, 5 * 10**17
 MAX_EPOCHS, MAX_FINE_TUNING_EPOCHS = 20, 3  # Beyond these, a model mostly learns the text by heart.
 MICRO_BATCH_WORK = {"cpu": 10**11, "gpu": 10**12}  # This bounds the memory of one forward pass.
 WARMUP_STEPS = {"muon": 10, "adamw": 100}  # AdamW needs longer, because its second moments start at zero.
-PEAK_LEARNING_RATES = {"muon": 0.03, "adamw": 1e-3}
+MIN_STEPS = 50
+PEAK_LEARNING_RATES: dict[Kind, dict[str, float]] = {
+    "new": {"muon": 0.03, "adamw": 1e-3},
+    "full": {"muon": 3e-3, "adamw": 1e-4},
+    "lora": {"muon": 5e-3, "adamw": 1e-3},
+}
+# A step of conversations holds about this many tokens, and a small set is cut into at least so many steps.
+CONVERSATION_STEP_TOKENS = {"cpu": 512, "gpu": 8192}
+MIN_EPOCH_STEPS = 40
 
 
 class Recipe(BaseModel):
@@ -81,30 +93,32 @@ class Recipe(BaseModel):
         return DropoutRates(**dict.fromkeys(self.dropout_sites, share))
 
 
-def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: str, processes: int) -> Recipe:
+def make_recipe(
+    settings: TrainSettings, model: Model, corpus: AnyCorpus, device: str, processes: int
+) -> Recipe:
     """Choose all that `settings` leaves open, for a new model or for fine-tuning."""
-    _, _, usual_context, step_tokens = default_shape(corpus, device)
-    context = model.graph.context
-    tuning = settings.init is not None
-    gpu = device == "cuda"
-    if tuning:
-        if (settings.context or 0) > context:
-            raise GptserveError(f"--context {settings.context} is more than the model's own {context}")
-        context = settings.context or max(2, min(context, 2 * usual_context, corpus.training_tokens // 4))
-    corpus.check_size(context)
-    if settings.minutes and settings.minutes < 1:  # A short run gains more from more steps.
-        step_tokens //= 2
-    batch = settings.batch or max(processes, min(step_tokens, corpus.training_tokens // 4) // context)
+    is_text, gpu = isinstance(corpus, Corpus), device == "cuda"
+    if isinstance(corpus, Corpus):
+        context, batch = _text_sizes(settings, model, corpus, device)
+        sequence_tokens = float(context)
+    else:
+        context, sequence_tokens = corpus.longest, corpus.training_tokens / len(corpus.training)
+        batch = _conversations_in_step(settings, corpus, device)
+    batch = settings.batch or max(processes, batch)
     if batch < processes:
         raise GptserveError(f"--batch {batch} cannot be shared among {processes} processes")
     tokens = min(
         (GPU_RUN_WORK if gpu else CPU_RUN_WORK) // model.parameters,
-        (MAX_FINE_TUNING_EPOCHS if tuning else MAX_EPOCHS) * corpus.training_tokens,
+        (MAX_FINE_TUNING_EPOCHS if settings.init else MAX_EPOCHS) * corpus.training_tokens,
     )
-    steps = settings.steps or (None if settings.minutes else max(50, tokens // (batch * context)))
+    if not is_text:  # Each conversation was put there to be learnt, whereas a text may be any large sample.
+        tokens = max(tokens, corpus.training_tokens)
+    usual_steps = max(MIN_STEPS, math.ceil(tokens / (batch * sequence_tokens)))
+    steps = settings.steps or (None if settings.minutes else usual_steps)
     step_work = batch * context * model.parameters / processes
-    optimizer = settings.optimizer or ("adamw" if tuning else "muon")
-    rate = PEAK_LEARNING_RATES[optimizer] * (0.1 if tuning else 1)
+    passes = math.ceil(step_work / MICRO_BATCH_WORK["gpu" if gpu else "cpu"]) if is_text else 1
+    kind: Kind = "lora" if settings.lora else "full" if settings.init else "new"
+    optimizer = settings.optimizer or ("adamw" if kind == "full" else "muon")
     own_dropout = {"sinusoidal": ("embedding", "attention", "residual"), "learned": ("residual",)}.get(
         settings.arch or ""
     )
@@ -113,9 +127,9 @@ def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: s
         minutes=settings.minutes,
         context=context,
         batch=batch,
-        accumulate=settings.accumulate or math.ceil(step_work / MICRO_BATCH_WORK["gpu" if gpu else "cpu"]),
+        accumulate=settings.accumulate or passes,
         optimizer=optimizer,
-        learning_rate=settings.learning_rate or rate,
+        learning_rate=settings.learning_rate or PEAK_LEARNING_RATES[kind][optimizer],
         warmup_steps=max(1, min(WARMUP_STEPS[optimizer], (steps or 100) // 10)),
         schedule=settings.schedule,
         clip=settings.clip,
@@ -124,6 +138,28 @@ def make_recipe(settings: TrainSettings, model: Model, corpus: Corpus, device: s
         bfloat16=settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device)),
         seed=settings.seed,
     )
+
+
+def _text_sizes(settings: TrainSettings, model: Model, corpus: Corpus, device: str) -> tuple[int, int]:
+    """The length of a window, and the usual number of them in a step."""
+    _, _, usual_context, step_tokens = default_shape(corpus, device)
+    context = model.graph.context
+    if settings.init:
+        if (settings.context or 0) > context:
+            raise GptserveError(f"--context {settings.context} is more than the model's own {context}")
+        context = settings.context or max(2, min(context, 2 * usual_context, corpus.training_tokens // 4))
+    corpus.check_size(context)
+    if settings.minutes and settings.minutes < 1:  # A short run gains more from more steps.
+        step_tokens //= 2
+    return context, min(step_tokens, corpus.training_tokens // 4) // context
+
+
+def _conversations_in_step(settings: TrainSettings, corpus: ConversationCorpus, device: str) -> int:
+    step_tokens = CONVERSATION_STEP_TOKENS["gpu" if device == "cuda" else "cpu"]
+    if not settings.init:
+        step_tokens = default_shape(corpus, device).step_tokens
+    count = len(corpus.training)
+    return max(2, min(round(step_tokens * count / corpus.training_tokens), count // MIN_EPOCH_STEPS))
 
 
 def _dropout_sites(graph: Graph, settings: TrainSettings) -> tuple[str, ...]:
@@ -146,7 +182,7 @@ def has_bfloat16(device: str) -> bool:
     )
 
 
-def default_shape(corpus: Corpus, device: str) -> Shape:
+def default_shape(corpus: AnyCorpus, device: str) -> Shape:
     """The sizes that suit this device and this much text."""
     if device != "cuda":
         return CPU_SHAPE

@@ -19,13 +19,12 @@ from gptserve_model.training.lora.base import Base
 from gptserve_model.training.new_model import SHAPE_FIELDS, new_model
 from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.process_group import ProcessGroup
-from gptserve_model.training.recipe import has_bfloat16, make_recipe
+from gptserve_model.training.recipe import AnyCorpus, has_bfloat16, make_recipe
 from gptserve_model.training.saving.state import RunStatus, State, state_path
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device")
-AnyCorpus = Corpus | ConversationCorpus
 
 
 def begin(
@@ -49,7 +48,7 @@ def begin(
     adapter = adapter_for(model, settings)
     base = Base.of(settings.init, model) if adapter and settings.init else None
     recipe = make_recipe(settings, model, corpus, group.device.type, group.size)
-    check_step_fits(model, recipe.batch, recipe.context, recipe.accumulate, group)
+    check_step_fits(model, recipe, adapter is not None, isinstance(corpus, Corpus), group)
     status = RunStatus(settings=settings, recipe=recipe, corpus_digest=corpus.digest)
     if isinstance(corpus, ConversationCorpus):
         status.chat_date = corpus.today

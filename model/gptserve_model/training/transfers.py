@@ -5,12 +5,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gptserve_model.training.passes.loss import Batch
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+
+def send(batch: Batch, device: torch.device) -> Batch:
     """A copy on the device. A copy from memory that is not pinned would wait for all earlier work."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device, copy=True)
+
+    def copy(tensor: Tensor) -> Tensor:
+        if device.type == "cuda":
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device, copy=True)
+
+    return copy(batch) if isinstance(batch, Tensor) else batch.moved(copy)
 
 
 def read_later(scalar: Tensor) -> Callable[[], float]:

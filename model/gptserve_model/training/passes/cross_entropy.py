@@ -1,0 +1,60 @@
+"""The loss of a linear head, a few rows at a time, so that a batch's logits are never held."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptserve_model.training.passes.products import project, project_back
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """The summed loss of the logits `x @ matrix.T + bias`. The forward pass computes the gradients too.
+
+    It is given which of them are `wanted`, since torch hides from it whether gradients are switched off.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, targets: Tensor, rows: int, wanted: bool
+    ) -> Tensor:
+        of_input, of_matrix, of_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if wanted and needed and tensor is not None
+            else None
+            for tensor, needed in zip((x, matrix, bias), ctx.needs_input_grad, strict=False)
+        )
+        # In 16 bits one copy serves all rows. A copy in float32 would be large, and is made in bands.
+        matrix = matrix if x.dtype == torch.float32 else matrix.to(x.dtype)
+        loss = x.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(x), rows):
+            part, chosen = x[start : start + rows], targets[start : start + rows, None]
+            logits = project(part, matrix).float()
+            if bias is not None:
+                logits += bias
+            logits -= logits.amax(1, keepdim=True)
+            of_targets = logits.gather(1, chosen)
+            totals = logits.exp_().sum(1, keepdim=True)
+            loss += (totals.log() - of_targets).sum()
+            if not wanted:
+                continue
+            of_logits = logits.div_(totals).scatter_add_(1, chosen, -torch.ones_like(totals)).to(x.dtype)
+            if of_input is not None:
+                of_input[start : start + rows] = project_back(of_logits, matrix)
+            if of_matrix is not None:
+                _accumulate(of_matrix, of_logits.T, part)
+            if of_bias is not None:
+                of_bias += logits.sum(0)
+        ctx.save_for_backward(of_input, of_matrix, of_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return *(None if found is None else found * factor for found in ctx.saved_tensors), None, None, None
+
+
+def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b

@@ -1,0 +1,118 @@
+"""The interpreter as training runs it: with LoRA, frozen weights in any dtype, and packed examples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gptserve_model.graph.attention import AttentionLayer
+from gptserve_model.graph.interpreter import Interpreter
+from gptserve_model.graph.operations import Lookup, Norm, View
+from gptserve_model.training.data.packing import Packed
+from gptserve_model.training.lora.adapter import Adapter
+from gptserve_model.training.passes.norm import RmsNorm
+from gptserve_model.training.passes.products import FrozenLinear
+
+
+@dataclass
+class TrainingInterpreter(Interpreter):
+    """Values are float32, or under autocast what that makes them, whatever the weights are stored in."""
+
+    adapter: Adapter | None = None
+    packed: Packed | None = None  # The tokens and positions are then its own.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    def values(self, outputs: Sequence[int], given: Mapping[int, Tensor]) -> list[Tensor]:
+        """As `run`, but a value that is the same for every token stays one vector."""
+        self._values = dict(given)
+        self._evaluate(self._needed(outputs), kept=set(outputs))
+        return [self._values[index] for index in outputs]
+
+    def linear_operands(
+        self, x: Tensor, matrix: View, bias: View | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A linear layer's input as [rows, inputs] in the dtype of the product, its matrix and its bias."""
+        dtype = torch.get_autocast_dtype(x.device.type) if self._autocasts() else torch.float32
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        return rows, self._matrix(matrix), self._vector(bias) if bias else None
+
+    def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        packed = self.packed
+        if packed is None:
+            return super().attend(index, layer, q, k, v)
+        # With tokens as the first axis, the gathers and the join move whole rows.
+        queries = q.transpose(0, 1).split(packed.query_counts)
+        keys, values = (
+            x.transpose(0, 1).index_select(0, packed.keys).split(packed.key_counts) for x in (k, v)
+        )
+        blocks = [
+            [x.transpose(0, 1)[None] for x in block] for block in zip(queries, keys, values, strict=True)
+        ]
+        if layer.is_plain:
+            node, masks = layer.node, self._masks_of(layer, packed, q.dtype)
+            parts = [
+                F.scaled_dot_product_attention(
+                    q, k, v, mask, layer.dropout, scale=node.scale, enable_gqa=node.heads > node.kv_heads
+                )
+                for (q, k, v), mask in zip(blocks, masks, strict=True)
+            ]
+        else:
+            parts = [
+                layer.attend_at(q, k, v, at) for (q, k, v), at in zip(blocks, packed.distances(), strict=True)
+            ]
+        return torch.cat([part[0].transpose(0, 1) for part in parts]).transpose(0, 1)
+
+    def lagged(self, index: int, x: Tensor, lag: int) -> Tensor:
+        if self.packed is None:
+            return super().lagged(index, x, lag)
+        rows = self.packed.parents
+        for _ in range(lag - 1):
+            rows = self.packed.parents[rows]
+        return torch.where((self.packed.positions >= lag)[:, None], x.index_select(0, rows.clamp(min=0)), 0)
+
+    def _masks_of(self, layer: AttentionLayer, packed: Packed, dtype: torch.dtype) -> list[Tensor]:
+        key = layer.node.window, dtype
+        if key not in self._masks:
+            self._masks[key] = [
+                torch.where(layer.hides(distances), -torch.inf, 0.0).to(dtype)
+                for distances in packed.distances()
+            ]
+        return self._masks[key]
+
+    def _compute(self, index: int) -> Tensor:
+        node = self.graph.nodes[index]
+        if isinstance(node, Norm) and (normalized := self._rms_norm(node)) is not None:
+            return normalized
+        value = super()._compute(index)
+        return value.float() if isinstance(node, Lookup) else value
+
+    def _rms_norm(self, node: Norm) -> Tensor | None:
+        """The result by our own gradient, where that applies. A compiler or a GPU fuses torch's."""
+        x = self._values[node.inputs[0]]
+        usual = not node.centred and not node.bias and (node.gain is None or node.gain.size == node.size)
+        if not (usual and x.is_cpu and x.dtype == torch.float32) or torch.compiler.is_compiling():
+            return None
+        gain = self._vector(node.gain) if node.gain else x.new_ones(node.size)
+        normalized: Tensor = RmsNorm.apply(x.reshape(-1, node.size).contiguous(), gain.contiguous(), node.eps)
+        return normalized.view(x.shape)
+
+    def _linear(self, x: Tensor, matrix: View, bias: View | None) -> Tensor:
+        weight, adapter = self._matrix(matrix), self.adapter
+        if adapter is None and weight.dtype == torch.float32:
+            return super()._linear(x, matrix, bias)
+        rows, weight, shift = self.linear_operands(x, matrix, bias)
+        down = up = None
+        if adapter and (pair := adapter.pairs.get(matrix)):
+            down = (adapter.weights[pair.down] * adapter.scale).to(rows.dtype)
+            up = adapter.weights[pair.up].to(rows.dtype)
+        result: Tensor = FrozenLinear.apply(rows, weight, down, up)
+        result = result if shift is None else result + shift.to(result.dtype)
+        return result.view(*x.shape[:-1], result.shape[-1])
+
+    def _vector(self, view: View) -> Tensor:
+        return super()._vector(view).float()
