@@ -12,11 +12,11 @@ import gptserve
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.training import loop
 from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.new_model import ARCHITECTURES
 from gptserve_model.training.optimizer import orthogonalise
 from gptserve_model.training.saving.state import State
+from gptserve_model.training.validation import Validator
 from tests.support.models import logits, random_model
 from tests.training.fruit import TEXT, WORDS, run
 
@@ -84,7 +84,7 @@ def test_slow_evaluations_do_not_use_up_a_budget_in_minutes(text_file, monkeypat
             next(ticks)
         return 1.0
 
-    monkeypatch.setattr(loop, "spread_loss", slow_loss)
+    monkeypatch.setattr(Validator, "loss", slow_loss)
     reports = run(text_file, minutes=0.05, batch=160, clock=ticks.__next__)[2]
     assert sum(report.validation_loss is not None for report in reports[:-1]) == 1
 
@@ -92,7 +92,7 @@ def test_slow_evaluations_do_not_use_up_a_budget_in_minutes(text_file, monkeypat
 @pytest.mark.usefixtures("brief_reports")
 def test_the_best_model_is_kept_and_not_the_last(text_file, monkeypatch):
     losses = iter([5, 4, 3, 2, 3, 4, 2.5, 6, 7, 8])
-    monkeypatch.setattr(loop, "spread_loss", lambda *_: next(losses))
+    monkeypatch.setattr(Validator, "loss", lambda *_: next(losses))
     out, _, reports = run(text_file, steps=20)
     assert [report.step for report in reports if report.saved] == [2, 4, 6, 8]
     losses = iter([5, 4, 3, 2])

@@ -110,10 +110,12 @@ def test_training_state_format_1_still_resumes(text_file):
 
 @pytest.mark.usefixtures("brief_reports")
 def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_file, monkeypatch):
-    calls, loss = iter(range(1, 99)), stepping.window_loss
+    calls, loss = iter(range(1, 99)), stepping.LossModule.forward
     with monkeypatch.context() as patch:
         patch.setattr(
-            stepping, "window_loss", lambda *args: loss(*args) * (torch.nan if next(calls) == 27 else 1)
+            stepping.LossModule,
+            "forward",
+            lambda *args: loss(*args) * (torch.nan if next(calls) == 27 else 1),
         )
         with pytest.raises(GptserveError, match=r"at step 27; .*fruit\.safetensors holds the best"):
             run(text_file, steps=50)
