@@ -22,6 +22,7 @@ from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.weights import Weights, weight_shapes
 
 FORMATS = CONFIG_FORMAT, GRAPH_FORMAT = "1", "2"
+ADAPTER_FORMAT_KEY = "gptserve_adapter_format"  # It marks the file that a LoRA run keeps its adapter in.
 PRECISION_NAMES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Parts of a few tensors are often read by turns, such as those that hold all the experts of a layer.
 TENSORS_KEPT = 3

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gptserve_model.errors import ModelError
-from gptserve_model.formats.checkpoint import read_safetensors
+from gptserve_model.formats.checkpoint import ADAPTER_FORMAT_KEY, read_safetensors
 from gptserve_model.storage.files import read_when_whole
 
 # torch.compile and DistributedDataParallel put these before the names of a model's tensors.
@@ -102,7 +102,12 @@ def _read_saved(path: Path) -> Saved:
         if not is_safetensors and re.match(signature, start, re.DOTALL):
             raise ModelError(f"it is {kind}; {advice}")
     if is_safetensors or not start.startswith((b"PK\x03\x04", b"\x80")):
-        tensors, _ = read_safetensors(path, mapped=False)  # Its script may save over it at any time.
+        tensors, metadata = read_safetensors(path, mapped=False)  # Its script may save over it at any time.
+        if ADAPTER_FORMAT_KEY in metadata:
+            raise ModelError(
+                f"it is only the adapter of {path.stem}.safetensors; use that checkpoint, "
+                "or the folder that `gptserve export` makes of this file"
+            )
         root: Any = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
     else:
         root = _torch_load(path)

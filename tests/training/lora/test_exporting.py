@@ -94,11 +94,17 @@ def test_a_checkpoint_that_has_changed_is_not_exported_as_the_base(tmp_path):
         exported(model, path, tmp_path / "out")
 
 
-def test_a_hub_name_keeps_its_revision_when_the_hub_is_out_of_reach(tmp_path, monkeypatch):
+@pytest.mark.parametrize("commit", [None, "a" * 40])
+def test_a_base_on_the_hub_is_named_with_the_revision_that_was_trained(commit, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    if commit:
+        for name, text in (("refs/v2", commit), (f"snapshots/{commit}/config.json", "{}")):
+            (path := tmp_path / "models--someone--model" / name).parent.mkdir(parents=True)
+            path.write_text(text)
     exported(random_model(layers=1, **LLAMA), "someone/model@v2", tmp_path / "out")
     config = config_of(tmp_path / "out")
-    assert (config["base_model_name_or_path"], config["revision"]) == ("someone/model", "v2")
+    assert (config["base_model_name_or_path"], config["revision"]) == ("someone/model", commit or "v2")
 
 
 @pytest.mark.parametrize("name", ["classic", "per_head", "multihead", "padded_shift", "stacked_loop"])

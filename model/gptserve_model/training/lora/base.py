@@ -10,9 +10,14 @@ from pydantic import BaseModel, ConfigDict
 
 from gptserve_model.deferred import bands
 from gptserve_model.errors import ModelError
+from gptserve_model.formats.huggingface.folder import ADAPTER_CONFIG, CONFIG
+from gptserve_model.formats.huggingface.hub import HUB_NAME
 from gptserve_model.loading import load_without_options
 from gptserve_model.model import Model
+from gptserve_model.sources import BUNDLED
 from gptserve_model.weights import Weights
+
+CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
 class Base(BaseModel):
@@ -22,10 +27,23 @@ class Base(BaseModel):
 
     location: str  # This is an absolute path or a hub name, so it holds in any working folder.
     digest: str
+    commit: str | None = None  # A hub name may come to mean newer weights, and this still names the old ones.
 
     @classmethod
     def of(cls, init: str, model: Model) -> "Base":
-        return cls(location=location_of(init), digest=model_digest(model))
+        location = location_of(init)
+        return cls(location=location, digest=model_digest(model), commit=_commit_of(location))
+
+    @property
+    def pinned(self) -> str:
+        """The location, with the commit as its revision if it is on the hub."""
+        return f"{self.location.partition('@')[0]}@{self.commit}" if self.commit else self.location
+
+    def found_at(self, location: str) -> "Base":
+        """The same model, in another place."""
+        if location in (self.location, self.pinned):
+            return self
+        return Base(location=location, digest=self.digest, commit=_commit_of(location))
 
     def load(self, places: Sequence[str], option: str = "--init") -> tuple[str, Model]:
         """The first of `places` that has this very model, with the model. The error is about the first."""
@@ -51,6 +69,17 @@ def location_of(init: str) -> str:
     """A path becomes absolute, and a hub name stays as it is."""
     path = Path(init).expanduser()
     return str(path.absolute()) if path.exists() else init
+
+
+def _commit_of(location: str) -> str | None:
+    """The commit that a hub name stood for when it was last loaded. The hub is not asked."""
+    if not HUB_NAME.fullmatch(location) or location == BUNDLED:
+        return None
+    from huggingface_hub import try_to_load_from_cache  # It is slow to import.
+
+    repository, _, revision = location.partition("@")
+    found = (try_to_load_from_cache(repository, file, revision=revision or None) for file in CONFIGS)
+    return next((Path(path).parent.name for path in found if isinstance(path, str)), None)
 
 
 def model_digest(model: Model) -> str:

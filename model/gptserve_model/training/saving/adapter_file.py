@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 from gptserve_model.errors import ModelError, describe
 from gptserve_model.formats.checkpoint import (
+    ADAPTER_FORMAT_KEY,
     model_metadata,
     outline_from,
     read_metadata,
@@ -21,7 +22,7 @@ from gptserve_model.weights import Weights, check_weights
 
 # It is a safetensors file, but under that ending a server that watches the folder would try to serve it.
 ADAPTER_SUFFIX = ".adapter"
-FORMAT_KEY, FORMAT = "gptserve_adapter_format", "1"
+FORMAT = "1"
 DIGEST_KEY = "adapter_digest"  # The checkpoint has it too, which shows that the two belong together.
 
 
@@ -45,14 +46,14 @@ class SavedAdapter:
     base: Base
 
     def save(self, path: Path) -> None:
-        ours = {FORMAT_KEY: FORMAT, DIGEST_KEY: weights_digest(self.adapter.weights)}
+        ours = {ADAPTER_FORMAT_KEY: FORMAT, DIGEST_KEY: weights_digest(self.adapter.weights)}
         metadata = model_metadata(self.outline) | adapter_metadata(self.adapter, self.base) | ours
         write_safetensors(path, self.adapter.weights, metadata)
 
     @classmethod
     def load(cls, path: Path) -> "SavedAdapter":
         weights, metadata = read_safetensors(path, mapped=False)
-        if (version := metadata.get(FORMAT_KEY)) != FORMAT:
+        if (version := metadata.get(ADAPTER_FORMAT_KEY)) != FORMAT:
             raise ModelError(f"{path} has format {version!r}, and this gptserve reads adapters of {FORMAT}")
         if weights_digest(weights) != metadata.get(DIGEST_KEY):
             raise ModelError(f"{path} is damaged: its weights are not those that were saved")
@@ -108,7 +109,7 @@ def adapter_digest(path: Path) -> str | None:
 
 def is_adapter_file(path: Path) -> bool:
     """Whether a run wrote this file, in any version of the format."""
-    return FORMAT_KEY in read_metadata(path)
+    return ADAPTER_FORMAT_KEY in read_metadata(path)
 
 
 def adapter_path(out: Path) -> Path:

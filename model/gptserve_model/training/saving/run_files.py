@@ -104,7 +104,7 @@ class RunFiles:
                 del manifest.kept[name]
         copies = dict(zip(replaced, make_backups(replaced), strict=True))
         if state.base and is_base:
-            state.base = state.base.model_copy(update={"location": str(copies[out].absolute())})
+            state.base = state.base.found_at(str(copies[out].absolute()))
             log.warning("The adapter needs its base model, which is kept for good as %s.", copies.pop(out))
         manifest.kept |= {copy.name: self._digests.of(copy) for copy in copies.values()}
         for path, copy in zip(foreign_files, make_backups(foreign_files), strict=True):

@@ -120,8 +120,7 @@ class State:
         location, found = base.load(_places_of_base(path, base, status.settings.init, init))
         # The state's own metadata counts, since the run may have given the model a chat template.
         model = model_from(path.stem, found.weights, metadata)
-        base = base.model_copy(update={"location": location})
-        return cls(model, status, moments, best, manifest, adapter, base)
+        return cls(model, status, moments, best, manifest, adapter, base.found_at(location))
 
 
 def _places_of_base(path: Path, base: Base, first_init: str | None, init: str | None) -> list[str]:
@@ -133,7 +132,7 @@ def _places_of_base(path: Path, base: Base, first_init: str | None, init: str | 
     # The other places serve if the whole project has been moved, or mounted elsewhere.
     beside = path.with_name(Path(base.location).name)
     others = [place for place in (beside, Path(first_init or beside).expanduser()) if place.exists()]
-    return [base.location, *map(str, others)]
+    return [base.location, base.pinned, *map(str, others)]
 
 
 def read_manifest(path: Path) -> Manifest | None:

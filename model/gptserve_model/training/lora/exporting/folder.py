@@ -53,10 +53,15 @@ def _name_of_base(
 ) -> tuple[str, str | None]:
     """What transformers can load the base by, and its revision. Any other base is exported with it."""
     location = location_of(given) if given else saved.base.location
-    if _is_pretrained(location, must_exist=bool(given)):
-        name, _, revision = (location, "", "") if Path(location).is_absolute() else location.partition("@")
+    is_pretrained = _is_pretrained(location, must_exist=bool(given))
+    if is_pretrained and not Path(location).is_absolute():
+        name, _, revision = (given or saved.base.pinned).partition("@")
         return name, revision or None
+    if is_pretrained and given:  # It cannot be checked, since an export lays the weights out another way.
+        return location, None
     _, model = saved.base.load([location], option="--base")
+    if is_pretrained:
+        return location, None
     export_folder(replace(model, name=f"the base of {saved.outline.name}"), partial / BASE_FOLDER)
     log.info("The base is not a Hugging Face folder, so it is exported too, as %s.", folder / BASE_FOLDER)
     return str(folder.absolute() / BASE_FOLDER), None
