@@ -219,14 +219,18 @@ class Run:
             raise GptserveError(
                 "the validation loss was never finite, so nothing was saved; lower --learning-rate"
             )
-        if self._state.manifest.kept:
-            if self._quick_loss(self._state.best) < self._loss_to_beat:
-                files.discard_backups()
-            else:
-                log.warning(
-                    "The model is no better than it began. Try a lower --learning-rate, or more text."
-                )
+        if self._has_improved():
+            files.discard_backups()
+        else:
+            log.warning("The model is no better than it began. Try a lower --learning-rate, or more text.")
         return self._validator.final_loss()
+
+    def _has_improved(self) -> bool:
+        """It is measured where backups depend on it, and for LoRA, whose base is still at hand."""
+        state = self._state
+        if state.manifest.kept and not self._quick_loss(state.best) < self._loss_to_beat:
+            return False
+        return bool(state.manifest.kept) or not state.adapter or self._validator.adapter_beats_base()
 
     @property
     def _loss_to_beat(self) -> float:

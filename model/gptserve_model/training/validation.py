@@ -27,6 +27,8 @@ MIN_SAMPLE_TOKENS, MAX_SAMPLE_TOKENS = 24, 200  # A sample is from a few words t
 # From this size on, even the smallest evaluation takes a CPU a second, so a short run has fewer of them.
 LARGE_PARAMETERS = 2 * 10**7
 MIN_TRAINED_PER_VALIDATION_TOKEN = 5
+# Two models are compared on the same tokens, so even on this few, such a ratio of losses is seldom noise.
+GLANCE_TOKENS, CLEAR_GAIN = 384, 0.97
 
 
 class Validator:
@@ -68,6 +70,16 @@ class Validator:
             total = status.best_loss * count
         other_total, other_count = total_loss(loss, others, self._device)
         return (total + other_total) / (count + other_count)
+
+    def adapter_beats_base(self) -> bool:
+        """Whether the best adapter lowers the held-out loss. A glance settles it for most runs."""
+        state = self._state
+        assert state.status.validation_windows and state.status.best_loss is not None
+        nothing = {name: torch.zeros_like(weight) for name, weight in state.best.items()}
+        few = math.ceil(GLANCE_TOKENS / self._feed.sequence_tokens)
+        if self.loss(few, state.best) < CLEAR_GAIN * self.loss(few, nothing):
+            return True
+        return state.status.best_loss < self.loss(state.status.validation_windows, nothing)
 
     def sample(self, trained_tokens: float, is_last: bool) -> str:
         """A sample whose length suits an evaluation that follows this much training."""
