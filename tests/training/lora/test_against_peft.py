@@ -96,7 +96,7 @@ def keep_gradient(copy, weight):
 def our_step(init, rank, size, folder):
     """The loss of a step on all of TALKS. The adapter and its gradients are exported in the same layout."""
     held_out = write_talks(folder / "held.jsonl", [["Why?", "Because."]])
-    sources = find_sources([write_talks(folder / "talks.jsonl", TALKS)], [held_out])
+    sources = replace(find_sources([write_talks(folder / "talks.jsonl", TALKS)]), validation_files=[held_out])
     settings = TrainSettings(init=init, lora=rank, batch=len(TALKS), dropout=0.0, precision="float32")
     group = ProcessGroup(0, 1, torch.device("cpu"))
     state, corpus = starting.begin(sources, folder / "unused.safetensors", settings, group)
@@ -132,7 +132,8 @@ def test_a_step_has_the_loss_and_the_gradients_of_peft(family, tmp_path):
     init = save_base(family, tmp_path / "base")
     theirs = assert_same_step(init, tmp_path)
     base = transformers.AutoModelForCausalLM.from_pretrained(init)
-    all_linear = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+    config = peft.LoraConfig(target_modules="all-linear", fan_in_fan_out=family == "gpt2")
+    all_linear = peft.get_peft_model(base, config)
     assert sorted(theirs.targeted_module_names) == sorted(all_linear.targeted_module_names)
 
 

@@ -62,11 +62,9 @@ def slow_disk(monkeypatch):
 
 
 def assert_same_run(a, b):
-    states = [State.load(out.with_suffix(".resume")) for out in (a, b)]
-    for part in (lambda s: s.trained, lambda s: s.moments, lambda s: s.best):
-        torch.testing.assert_close(*map(part, states), rtol=0, atol=0)
-    torch.testing.assert_close(load_model(a).weights, load_model(b).weights, rtol=0, atol=0)
-    torch.testing.assert_close(*(adapter_of(out).adapter.weights for out in (a, b)), rtol=0, atol=0)
+    for suffix in (".resume", ".safetensors", ".adapter"):
+        tensors = [read_safetensors(out.with_suffix(suffix), mapped=False)[0] for out in (a, b)]
+        torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
 def test_it_learns_text_and_changes_only_the_layers_matrices(tune, base):
@@ -251,7 +249,7 @@ def test_an_adapter_that_is_there_already_is_never_lost(tune):
         tune()
     tune(overwrite=True, seed=2, stop_after=2)
     assert out.with_suffix(".adapter.previous-2").read_bytes() == earlier != adapter.read_bytes()
-    tune(resume=True, seed=2)
+    tune(resume=True, seed=2, steps=40)
     assert [path.name for path in out.parent.glob("*.previous*")] == ["fruit.adapter.previous"]
 
 

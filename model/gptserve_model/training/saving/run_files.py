@@ -83,8 +83,11 @@ class RunFiles:
         own_model = self._resuming and digest and (digest == earlier.written or holds_weights_of(out, state))
         manifest.written = digest if own_model else None
 
-        is_base = bool(state.base and same_file(Path(state.base.location), out))
-        is_kept = digest in manifest.kept.values() or (self._resuming and self._is_copy_of_base(state))
+        # In a LoRA run in place, `out` is the base. Once that has a copy, which may be a link, the copy is.
+        base = Path(state.base.location) if state.base else None
+        has_copy = bool(digest and base and self._resuming and self._is_backup_of_out(base))
+        is_base = bool(base and same_file(base, out) and not has_copy)
+        is_kept = has_copy or digest in manifest.kept.values()
         replaced = [out] if digest and not own_model and (is_base or not is_kept) else []
         if replaced and not self._overwrite:
             raise GptserveError(
@@ -108,7 +111,7 @@ class RunFiles:
             log.warning("The adapter needs its base model, which is kept for good as %s.", copies.pop(out))
         manifest.kept |= {copy.name: self._digests.of(copy) for copy in copies.values()}
         for path, copy in zip(foreign_files, make_backups(foreign_files), strict=True):
-            log.warning("%s is damaged or is not from a run, so it is kept as %s.", path, copy)
+            log.warning("%s is damaged or is not from this run, so it is kept as %s.", path, copy)
         self._manifest = manifest
         self.report_backups()
 
@@ -120,13 +123,10 @@ class RunFiles:
             if os.path.lexists(path) and not (path.exists() and is_ours(path))
         ]
 
-    def _is_copy_of_base(self, state: State) -> bool:
-        """Whether `out` is still the base of a LoRA run in place, which has not replaced it yet."""
-        if not (state.base and self.out.exists()):
-            return False
-        base = Path(state.base.location)
-        is_beside = bool(backups_of(self.out, [base.name])) and base.is_file()
-        return is_beside and self._digests.of(base) == self._digests.of(self.out)
+    def _is_backup_of_out(self, path: Path) -> bool:
+        """Whether it has a backup's name, and what `out` has now."""
+        is_named_so = bool(backups_of(self.out, [path.name])) and path.is_file()
+        return is_named_so and self._digests.of(path) == self._digests.of(self.out)
 
     def _may_replace_adapter(self, state: State, earlier: Manifest) -> bool:
         """Whether the adapter's file, if a run wrote it, is this run's or has a backup already."""
