@@ -6,6 +6,7 @@ import gzip
 import json
 import lzma
 import os
+import tarfile
 import threading
 import tracemalloc
 import unicodedata
@@ -30,7 +31,8 @@ LATIN = "Un café, s\u2019il vous plaît.\n\n  “Déjà?”\n" * 5000  # longer
 
 
 def corpus_of(*sources, **options):
-    return Corpus(find_sources(sources), TrainSettings(**options))
+    settings = TrainSettings(**{"split": "last"} | options)
+    return Corpus(find_sources(sources, settings), settings)
 
 
 def all_ids(*sources, **options):
@@ -87,6 +89,10 @@ def test_documents_are_separated_by_eos_in_a_fixed_order(tmp_path):
         ("a.txt", b"caf\xe9 au lait", "not UTF-8.*--encoding cp1252"),
         ("a.txt", "café".encode("utf-16"), "not UTF-8.*--encoding utf-16"),
         ("a.txt", "cafe".encode("utf-16-le"), "binary or UTF-16"),
+        pytest.param("a.txt", b"fine\r\n" * 30_000 + b"caf\xe9\n", "line 30001 is not UTF-8", id="late byte"),
+        ("a.txt", b"one\ntwo\0", "line 2 holds NUL"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "\xe9"}', "line 3 is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{', mtime=0), "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"content": "a"}', "line 1 has no text in a field 'text', only 'content'"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 holds half of a surrogate"),
@@ -142,7 +148,7 @@ def test_a_pass_reads_each_training_token_once_and_no_other(tmp_path):
 def test_tokens_are_cached_by_content(text_file, own_token_cache, monkeypatch):
     before = all_ids(text_file)[1]
     with monkeypatch.context() as patch:
-        patch.setattr(texts.Texts, "pieces", None)
+        patch.setattr(texts.TextFile, "open", None)
         assert all_ids(text_file)[1] == before
     for extra in range(10):
         text_file.write_text(TEXT + "a" * extra)
@@ -150,25 +156,49 @@ def test_tokens_are_cached_by_content(text_file, own_token_cache, monkeypatch):
     assert len(list(own_token_cache.iterdir())) == token_cache.CACHED_CORPORA
 
 
-def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+@pytest.mark.parametrize("split", ["spread", "last"])
+def test_memory_does_not_grow_with_the_corpus(split, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "MAX_VALIDATION_TOKENS", 1000)
     (tmp_path / "a.txt").write_text("nowhitespace" * 3_000_000)
     tracemalloc.start()
     try:
-        corpus_of(tmp_path)
+        corpus_of(tmp_path, split=split)
         assert tracemalloc.get_traced_memory()[1] < 12_000_000
     finally:
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("pack", "kind"), [(gzip, "gzip"), (bz2, "bzip2"), (lzma, "xz")])
-def test_a_compressed_file_is_called_what_it_is(pack, kind, tmp_path):
-    (path := tmp_path / "a.txt.gz").write_bytes(pack.compress(LATIN.encode()))
-    for read in (read_text, all_ids, lambda path: all_ids(path, encoding="latin-1")):
-        with pytest.raises(TextError, match=f"a.txt.gz is compressed with {kind}; unpack"):
-            read(path)
-    with pytest.raises(TextError, match=r"only 1 \.gz"):
-        all_ids(tmp_path)
+PACKERS = pytest.mark.parametrize(("pack", "suffix"), [(gzip, "gz"), (bz2, "bz2"), (lzma, "XZ")])
+
+
+@PACKERS
+def test_compressed_files_give_the_text_that_they_hold(pack, suffix, tmp_path):
+    (tmp_path / f"a.txt.{suffix}").write_bytes(pack.compress(LATIN.encode("cp1252")))
+    joined = pack.compress('{"text": "雪"}\n'.encode()) + pack.compress(b'{"text": "two"}\n')
+    (tmp_path / f"b.jsonl.{suffix}").write_bytes(joined)
+    (tmp_path / f"c.txt.{suffix}").write_bytes(b"unpacked by a browser")
+    (tmp_path / f"d.txt.{suffix}").write_bytes(pack.compress(b""))
+    (tmp_path / f"e.json.{suffix}").write_bytes(joined)
+    assert spelled(*all_ids(tmp_path, encoding="cp1252")) == f"{LATIN}|雪|two|unpacked by a browser"
+    assert spelled(*all_ids(tmp_path / f"e.json.{suffix}")) == "雪|two"
+    with pytest.raises(TextError, match=r"is compressed with .*; unpack"):
+        read_text(tmp_path / f"a.txt.{suffix}")
+
+
+@PACKERS
+def test_a_broken_compressed_file_is_named(pack, suffix, tmp_path):
+    whole, path = pack.compress(TEXT.encode()), tmp_path / f"a.txt.{suffix}"
+    for content, cause in ((whole[:-9], "cut short"), (whole[:-12] + b"\xff" * 12, "(damaged|cut short)")):
+        path.write_bytes(content)
+        with pytest.raises(TextError, match=f"a.txt.{suffix} is {cause}"):
+            all_ids(tmp_path)
+
+
+def test_an_archive_is_called_what_it_is(text_file, tmp_path):
+    with tarfile.open(tmp_path / "texts.tar.gz", "w:gz") as archive:
+        archive.add(text_file, "fruit.txt")
+    with pytest.raises(TextError, match=r"texts\.tar\.gz is a tar archive"):
+        all_ids(tmp_path / "texts.tar.gz")
 
 
 @pytest.mark.parametrize(
@@ -237,8 +267,9 @@ def piped(content):
         (LATIN.encode("cp1252"), "cp1252", LATIN),
         (b'{"text": "one"}\n{"text": "two"}\n', None, "one|two"),
         (b'{"other": 1}\n', None, '{"other": 1}\n'),
+        (gzip.compress(b'{"text": "one"}\n{"text": "two"}\n'), None, "one|two"),
     ],
-    ids=["text", "Windows-1252", "JSON Lines", "other JSON"],
+    ids=["text", "Windows-1252", "JSON Lines", "other JSON", "gzip"],
 )
 def test_piped_text_gives_the_tokens_of_a_file(content, encoding, text):
     for _ in ("tokenized", "cached"):

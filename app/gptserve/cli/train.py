@@ -18,7 +18,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @flags("settings", TrainSettings)
 def run(
-    texts: Annotated[list[Path], typer.Argument(help="Files, or folders of text, Markdown and JSON Lines.")],
+    texts: Annotated[list[Path], typer.Argument(help="Files or folders of text, code or JSON Lines.")],
     out: Out,
     overwrite: Overwrite = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run that wrote --out.")] = False,

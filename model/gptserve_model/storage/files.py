@@ -15,13 +15,15 @@ from typing import IO, Any, TextIO, TypeVar
 
 from gptserve_model.errors import GptserveError, ModelError, TextError
 
+GZIP_SIGNATURE, BZIP2_SIGNATURE, XZ_SIGNATURE = rb"\x1f\x8b", rb"BZh\d(1AY&SY|\x17rE8P)", rb"\xfd7zXZ\x00"
 # These formats get mistaken for text. Each signature has advice on what to do.
 BINARY_SIGNATURES = {
-    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
-    rb"BZh\d1AY&SY": "is compressed with bzip2; unpack it first",
-    rb"\xfd7zXZ\x00": "is compressed with xz; unpack it first",
+    GZIP_SIGNATURE: "is compressed with gzip; unpack it first",
+    BZIP2_SIGNATURE: "is compressed with bzip2; unpack it first",
+    XZ_SIGNATURE: "is compressed with xz; unpack it first",
     rb"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first",
     rb"PK\x03\x04": "is a zip archive or an office document; unpack it, or save it as plain text",
+    rb"(?s).{257}ustar(\x00|  \x00)": "is a tar archive; unpack it, and name the folder",
     rb"PAR1\x15": "is a Parquet table; save its text as JSON Lines",
     rb"%PDF-\d": "is a PDF; save it as plain text",
 }
@@ -67,7 +69,7 @@ def as_text(file: io.BufferedReader, name: Path, encoding: str | None, advice: s
         raise TextError(f"{name} is not {encoding or 'UTF-8'} text ({reason}); {advice}") from None
 
 
-def refuse_binary(text: str, path: Path, advice: str = "save it as UTF-8") -> str:
+def refuse_binary(text: str, path: Path | str, advice: str = "save it as UTF-8") -> str:
     """Pass on text from `path`, unless it holds NUL bytes, which are valid UTF-8 but never text."""
     if "\0" in text:
         raise TextError(f"{path} holds NUL bytes, so it is binary or UTF-16; {advice}")

@@ -13,13 +13,13 @@ from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError, TextError
 from gptserve_model.training import starting
 from gptserve_model.training.data.corpus import Corpus
-from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.data.texts import is_pipe
 from gptserve_model.training.feeds import TextFeed, feed_for
+from gptserve_model.training.inputs import find_inputs
 from gptserve_model.training.limits import explaining_out_of_memory
 from gptserve_model.training.process_group import ProcessGroup, join_process_group
 from gptserve_model.training.saving.metrics_log import MetricsLog, Report
-from gptserve_model.training.saving.run_files import RunFiles, claim_run_files, without_own_files
+from gptserve_model.training.saving.run_files import RunFiles, claim_run_files
 from gptserve_model.training.saving.state import State, state_path
 from gptserve_model.training.settings import TrainSettings
 from gptserve_model.training.stepping import Stepper
@@ -60,8 +60,8 @@ def train(
         claim.enter_context(explaining_out_of_memory())
         files = None
         with group.failing_together():
-            sources = find_sources(without_own_files(texts, out) if resume else texts)
-            pipe = next(filter(is_pipe, sources.files), None) if group.size > 1 else None
+            sources = find_inputs(texts, out, settings, resume)
+            pipe = next(filter(is_pipe, sources.inputs), None) if group.size > 1 else None
             if pipe:
                 raise TextError(f"{pipe} is a pipe, which only one process can read; save the text to a file")
             if group.is_leader:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from gptserve_model.config import GenerationDefaults, ModelConfig
+from gptserve_model.config import ModelConfig
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.model import Model
-from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.limits import check_weights_fit
 from gptserve_model.training.recipe import default_shape
@@ -23,7 +22,7 @@ ARCHITECTURES: dict[Arch, dict[str, Any]] = {
     "sinusoidal": {"positions": "sinusoidal", "tied": True, "mlp_bias": True, "norm_bias": True},
     "learned": {"activation": "relu", "head_bias": True, **_BIASES},
 }
-SHAPE_FIELDS = ("arch", "layers", "heads", "width", "tokenizer", "vocab_size")
+SHAPE_FIELDS = ("arch", "layers", "heads", "kv_heads", "width", "mlp_width", "tokenizer", "vocab_size")
 
 
 def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
@@ -31,13 +30,13 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
     arch = settings.arch or "llama"
     layers, width, context, _ = default_shape(corpus, device.type)
     width = settings.width or width
-    heads = settings.heads or next(
-        h for h in range(max(4, width // 64), 0, -1) if width % (2 * h) == 0 or h == 1
-    )
+    heads = settings.heads or _default_heads(width, settings.kv_heads or 1)
     context = settings.context or max(2, min(context, corpus.training_tokens // 4))
     corpus.check_size(context)
     if width % heads:
         raise GptserveError(f"--width {width} is not a multiple of --heads {heads}")
+    if heads % (settings.kv_heads or 1):
+        raise GptserveError(f"--heads {heads} is not a multiple of --kv-heads {settings.kv_heads}")
     try:
         config = ModelConfig(
             vocab_size=max(corpus.tokenizer.ids) + 1,
@@ -45,9 +44,9 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
             width=width,
             layers=settings.layers or layers,
             heads=heads,
-            kv_heads=heads,
+            kv_heads=settings.kv_heads or heads,
             head_size=width // heads,
-            mlp_width=width * (3 if ARCHITECTURES[arch].get("gated") else 4),
+            mlp_width=settings.mlp_width or width * (3 if ARCHITECTURES[arch].get("gated") else 4),
             # Unscaled, small embeddings would drown in sinusoids of amplitude 1.
             embedding_scale=width**0.5 if arch == "sinusoidal" else 1.0,
             **ARCHITECTURES[arch],
@@ -66,5 +65,13 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
             weights[tensor] = torch.ones(shape)
         else:
             weights[tensor] = torch.randn(shape, generator=generator) * shape[1] ** -0.5 / 2
-    eos_ids = tuple(id_ for id_ in [corpus.tokenizer.id_of(END_OF_TEXT)] if id_ is not None)
-    return Model(name, config, weights, corpus.tokenizer, GenerationDefaults(eos_ids=eos_ids))
+    return Model(name, config, weights, corpus.tokenizer, corpus.defaults)
+
+
+def _default_heads(width: int, kv_heads: int) -> int:
+    """At least four heads, or heads of about 64, which have an even size and share the KV heads evenly."""
+    most = max(4, width // 64, kv_heads) // kv_heads * kv_heads
+    heads = next((count for count in range(most, 0, -kv_heads) if width % (2 * count) == 0), kv_heads)
+    if width % heads:
+        raise GptserveError(f"--width {width} is not a multiple of --kv-heads {kv_heads}")
+    return heads

@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from gptserve_model.chat.template_setting import TemplateSource, template_source
 from gptserve_model.config import SIZE_LIMITS
@@ -16,6 +16,8 @@ Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 MAX_BATCH, MAX_STEPS, MAX_MINUTES = 1 << 24, 10**18, 10**12
 MAX_LEARNING_RATE = 1e30  # An update's factor must fit in a float32.
 MIN_LORA_ALPHA, MAX_LORA_ALPHA = 1e-6, 1e6
+
+VALIDATION_SHARE = 0.1
 
 
 class TrainSettings(BaseModel):
@@ -46,12 +48,20 @@ class TrainSettings(BaseModel):
     heads: int | None = Field(
         None, ge=1, le=SIZE_LIMITS["heads"], description="Attention heads in each block."
     )
+    kv_heads: int | None = Field(
+        None, ge=1, le=SIZE_LIMITS["kv_heads"], description="Key and value heads. [default: as --heads]"
+    )
     width: int | None = Field(None, ge=1, le=SIZE_LIMITS["width"], description="Size of the residual stream.")
+    mlp_width: int | None = Field(
+        None, ge=1, le=SIZE_LIMITS["mlp_width"], description="The MLP's hidden size. [default: 3 or 4 widths]"
+    )
     context: int | None = Field(
         None, ge=2, le=SIZE_LIMITS["context"], description="Tokens that the model sees at once."
     )
-    tokenizer: Literal["char", "bpe"] | None = Field(
-        None, description="By character, or BPE. [default: char]"
+    tokenizer: str | None = Field(
+        None,
+        min_length=1,
+        description="char, a new bpe, or an existing one's file, folder or hub name. [default: char]",
     )
     vocab_size: int | None = Field(
         None, ge=257, le=SIZE_LIMITS["vocab_size"], description="The most tokens in a BPE. [default: 4096]"
@@ -67,12 +77,15 @@ class TrainSettings(BaseModel):
     chat_template: TemplateSource | None = Field(
         None, description="A Jinja file, to replace the model's chat template. It is saved with the model."
     )
-    validation: float = Field(0.1, gt=0, lt=1, description="The share to hold out from the end of the text.")
-    validation_file: list[Path] | None = Field(
-        None, description="Validate on this file or folder, and hold nothing out. It may be repeated."
+    file_kinds: Literal["all", "prose"] = Field(
+        "all", description="What a folder gives: all text and code, or only .txt, .md, .rst and .jsonl."
     )
+    validation: float = Field(VALIDATION_SHARE, gt=0, lt=1, description="The share of the text to hold out.")
     split: Literal["spread", "last"] = Field(
         "spread", description="Hold out documents from all through the text, or its last tokens."
+    )
+    validation_file: list[Path] | None = Field(
+        None, description="Validate on this file or folder, and hold nothing out. It may be repeated."
     )
     sample_prompt: str | None = Field(
         None, min_length=1, description="What the samples begin with. By default, some held-out text."
@@ -98,6 +111,25 @@ class TrainSettings(BaseModel):
     device: DeviceName = Field("auto", description="auto is CUDA if there is a GPU, and otherwise the CPU.")
 
     _read_the_template = field_validator("chat_template", mode="before")(template_source)
+
+    @property
+    def named_tokenizer(self) -> str | None:
+        """The file, folder or hub name of --tokenizer, unless the run makes its own."""
+        return None if self.tokenizer in ("char", "bpe") else self.tokenizer
+
+    @field_validator("validation_file")
+    @classmethod
+    def _nothing_else_held_out(cls, files: list[Path] | None, info: ValidationInfo) -> list[Path] | None:
+        if files and (info.data.get("split") == "last" or info.data.get("validation") != VALIDATION_SHARE):
+            raise ValueError("it takes the place of --validation and --split, so leave those out")
+        return files or None
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _some_tokenizer(cls, name: str | None) -> str | None:
+        if name == "none":
+            raise ValueError("training on text needs a tokenizer")
+        return name
 
     @field_validator("encoding")
     @classmethod

@@ -24,7 +24,7 @@ from gptserve_model.training.saving.state import RunStatus, State, state_path
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device")
+CHANGEABLE_ON_RESUME = ("steps", "minutes", "accumulate", "device", "sample_prompt")
 
 
 def begin(
@@ -76,7 +76,8 @@ def _corpus_again(sources: Sources, state: State) -> AnyCorpus:
     """A run reads its files as it did at first, with the template that its model was saved with."""
     settings, today = state.status.settings, state.status.chat_date
     if today is None:
-        return Corpus(sources, settings, state.model.info if settings.init else None)
+        has_given_tokenizer = settings.init or settings.named_tokenizer
+        return Corpus(sources, settings, state.model.info if has_given_tokenizer else None)
     with conversation_files(sources, settings.model_copy(update={"read_as": "conversations"})) as files:
         assert files
         return ConversationCorpus(files, settings, state.model.info, today)
@@ -90,6 +91,8 @@ def resume(
     status = state.status
     # A LoRA run's base has just been checked by its weights, so it may have another name by now.
     changeable = (*CHANGEABLE_ON_RESUME, "init") if state.adapter else CHANGEABLE_ON_RESUME
+    if status.settings.validation_file:  # Its tokens are compared below, so it may have been moved.
+        changeable = (*changeable, "validation_file")
     for name, value in settings.model_dump(exclude_unset=True).items():
         before = getattr(status.settings, name)
         if name not in changeable and value != before:
@@ -97,9 +100,15 @@ def resume(
             if name == "chat_template" and before:
                 was = "held another template"
             raise GptserveError(f"{flag(name)} {was} in the run that is being resumed, and cannot change")
+    renewed = {
+        name: value for name in ("sample_prompt", "validation_file") if (value := getattr(settings, name))
+    }
+    status.settings = status.settings.model_copy(update=renewed)
     corpus = _corpus_again(sources, state)
     if corpus.digest != status.corpus_digest:
-        raise GptserveError(f"{corpus.name} is not the text that {state_path(out)} was trained on")
+        validation = sources.validation_name
+        also = f", or {validation} is not the text that it was validated on" if validation else ""
+        raise GptserveError(f"{corpus.name} is not the text that {state_path(out)} was trained on{also}")
 
     changes: dict[str, object] = {}
     if settings.accumulate:

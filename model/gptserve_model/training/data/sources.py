@@ -1,18 +1,13 @@
 """Finds the text files that the user's files and folders stand for."""
 
-import logging
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gptserve_model.errors import TextError
-
-log = logging.getLogger(__name__)
-
-JSON_LINES = (".jsonl", ".ndjson")
-SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES)
-LOG_SUFFIX = ".log.jsonl"  # Our own logs end in this.
+from gptserve_model.storage.outputs import same_file
+from gptserve_model.training.data.folders import RUN_LOG, list_folder
+from gptserve_model.training.data.given_tokenizer import tokenizer_files
+from gptserve_model.training.settings import TrainSettings
 
 
 @dataclass
@@ -20,58 +15,44 @@ class Sources:
     """The text of a run."""
 
     name: str  # Messages call the text this.
+    validation_name: str = ""
     files: list[Path] = field(default_factory=list)
     validation_files: list[Path] = field(default_factory=list)
-    logs: list[Path] = field(default_factory=list)  # Only their names kept these out of `files`.
+    tokenizer_files: list[Path] = field(default_factory=list)
+    logs: list[Path] = field(default_factory=list)  # Only their names kept these out of the text.
+
+    @property
+    def inputs(self) -> list[Path]:
+        """All that the run reads, and so must never replace."""
+        return [*self.files, *self.validation_files, *self.tokenizer_files]
 
 
-def find_sources(given: Iterable[Path]) -> Sources:
-    """Each file that is named, and the text files under each folder that are not hidden."""
-    paths = list(given)
-    sources = Sources(", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else ""))
-    for source in paths:
-        if not source.is_dir():
-            sources.files.append(source)
-            continue
-        inside = sorted(_files_under(source), key=lambda path: path.parts)
-        found = [path for path in inside if _kind(path) in SUFFIXES]
-        skipped = Counter(kind for kind in map(_kind, inside) if kind not in SUFFIXES)
-        kinds = ", ".join(f"{count} {kind}" for kind, count in skipped.most_common(5))
-        if not found:
-            others = f", only {kinds}; name such files one by one, unpacked if need be" if kinds else ""
-            raise TextError(f"{source} holds no {', '.join(SUFFIXES)} file{others}")
-        if skipped:
-            log.info("Left out of %s: %s. To train on such files, name them.", source, kinds)
-        sources.files += found
-        sources.logs += [path for path in inside if _kind(path) == LOG_SUFFIX]
+def find_sources(given: Iterable[Path], settings: TrainSettings | None = None) -> Sources:
+    """Each file that is named, and the text files under each folder."""
+    settings = settings or TrainSettings()
+    paths, validation_paths = list(given), settings.validation_file or []
+    sources = Sources(_name(paths), _name(validation_paths))
+    if settings.named_tokenizer:
+        sources.tokenizer_files = tokenizer_files(settings.named_tokenizer)
+    for named, files in ((paths, sources.files), (validation_paths, sources.validation_files)):
+        for path in named:
+            if not path.is_dir():
+                files.append(path)
+                continue
+            listing = list_folder(path, settings.file_kinds == "prose", settings.encoding is not None)
+            files += [
+                file
+                for file in listing.files
+                if not any(same_file(file, other) for other in sources.tokenizer_files)
+            ]
+            sources.logs += listing.left_out.get(RUN_LOG, [])
     return sources
 
 
-def _kind(path: Path) -> str:
-    return LOG_SUFFIX if path.name.endswith(LOG_SUFFIX) else path.suffix.lower() or "with no suffix"
+def counted(count: int, noun: str) -> str:
+    """As in "1 document" or "1,200 documents"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _files_under(root: Path) -> Iterator[Path]:
-    """Follows links, and enters each folder once: under its own name if it has one below `root`."""
-    waiting = deque([root])
-    entered = set(root.resolve().parents)
-    while waiting:
-        folder = waiting.popleft()
-        if folder.resolve() in entered:
-            log.info("Left out %s: it links to a folder that is read already, or to one above it.", folder)
-            continue
-        entered.add(folder.resolve())
-        try:
-            visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-        except PermissionError:
-            log.warning("Left out %s: you may not read it.", folder)
-            continue
-        for path in visible:
-            if path.is_file():
-                yield path
-            elif not path.is_dir():
-                log.warning("Left out %s: it is a broken link, or not a file.", path)
-            elif path.is_symlink():
-                waiting.append(path)
-            else:
-                waiting.appendleft(path)
+def _name(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else "")

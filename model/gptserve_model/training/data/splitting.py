@@ -22,9 +22,9 @@ class Split:
     validation: NDArray[np.intp]
 
 
-def letters_of(text: bytes) -> bytes:
+def letters_of(text: bytes, spaces: bytes = WHITE_SPACE) -> bytes:
     """What copies of a UTF-8 text have in common: all but its white space and the case of A to Z."""
-    return text.translate(LOWER_CASE, WHITE_SPACE)
+    return text.translate(LOWER_CASE, spaces)
 
 
 def digest_of_letters(letters: bytes) -> int:
@@ -33,7 +33,7 @@ def digest_of_letters(letters: bytes) -> int:
 
 
 def content_digest(text: str) -> int:
-    """A number of 64 bits that copies of a text share, whatever their white space, case or form of accents."""
+    """A number of 64 bits that copies of a text share, whatever their spacing, case or form of accents."""
     return digest_of_letters(letters_of(unicodedata.normalize("NFC", text).encode()))
 
 

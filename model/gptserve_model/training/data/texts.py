@@ -1,27 +1,33 @@
 """A corpus's files as one stream of text, a bounded piece at a time."""
 
+import io
 import json
 import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
 from gptserve_model.errors import TextError
 from gptserve_model.storage.files import as_text, refuse_binary, writing
-from gptserve_model.training.data.sources import JSON_LINES
+from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
+from gptserve_model.training.data.compression import open_unpacked, unpacked_name
+from gptserve_model.training.data.file_kinds import JSON_LINES
 
 log = logging.getLogger(__name__)
 
 # Set by hand, to be large enough to hide Python's cost for each piece and still small in memory.
 PIECE_CHARACTERS = 1 << 16
+LINES_CHARACTERS = 1 << 17  # Set by hand, to be several of the longest stretches that a split cuts.
 BREAK_SEARCH_CHARACTERS = 1000  # Set by hand, to be longer than any word.
 ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252"
 LAST_BREAK = re.compile(r".*\S(?=\s)", re.DOTALL)
+UNDECODED_BYTE, NUL = re.compile("[\udc80-\udcff]"), re.compile("\0")
 JSON_KINDS = {
     list: "a list",
     dict: "an object",
@@ -31,6 +37,8 @@ JSON_KINDS = {
     float: "a number",
     type(None): "null",
 }
+
+Part = tuple[bool, str]  # Whether it begins a document, and some text that is not empty.
 
 
 @dataclass(frozen=True)
@@ -44,8 +52,41 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        with self.path.open("rb") as file, as_text(file, self.name, self.encoding, ENCODING_ADVICE) as text:
-            yield text
+        """The text, unpacked if it is compressed."""
+        with (
+            open_unpacked(self.path, self.name) as file,
+            as_text(file, self.name, self.encoding, ENCODING_ADVICE) as text,
+        ):
+            try:
+                yield text
+            except UnicodeDecodeError as error:
+                kind = self.encoding or "UTF-8"
+                raise TextError(
+                    f"{self._place_of(UNDECODED_BYTE)} is not {kind} text ({error.reason}); {ENCODING_ADVICE}"
+                ) from None
+
+    def refuse_nul(self, text: str) -> str:
+        """Pass on some of the file's text, unless it shows that the file is binary."""
+        return refuse_binary(text, self._place_of(NUL), ENCODING_ADVICE) if "\0" in text else text
+
+    def lenient_pieces(self, encoding: str | None) -> Iterator[str]:
+        """The text in `encoding`, with a surrogate for each byte that is not valid there."""
+        with (
+            open_unpacked(self.path, self.name) as file,
+            io.TextIOWrapper(file, encoding or "utf-8", "surrogateescape") as text,
+        ):
+            yield from iter(lambda: text.read(PIECE_CHARACTERS), "")
+
+    def _place_of(self, fault: re.Pattern[str]) -> str:
+        """The file's name, and the line of the first `fault`. A decoder reads ahead, so it cannot tell."""
+        line = 1
+        with suppress(UnicodeError):  # Not every fault in UTF-16 can be escaped.
+            for piece in self.lenient_pieces(self.encoding):
+                if found := fault.search(piece):
+                    line += piece.count("\n", 0, found.start())
+                    return f"{self.name}, line {line}"
+                line += piece.count("\n")
+        return str(self.name)
 
 
 @dataclass(frozen=True)
@@ -55,65 +96,93 @@ class Texts:
     files: list[TextFile]
     text_field: str
 
-    def pieces(self, separator: str) -> Iterator[str]:
-        """All documents with `separator` between them, cut only before white space where there is any."""
-        held: list[str] = []
-        size = 0
-        started = False
-        for begins, text in (part for file in self.files for part in self._parts(file)):
-            held.append(separator + text if begins and started else text)
-            size += len(text)
-            started = True
-            if size >= PIECE_CHARACTERS:
-                joined = "".join(held)
-                last_break = LAST_BREAK.match(joined, max(0, len(joined) - BREAK_SEARCH_CHARACTERS))
-                cut = last_break.end() if last_break else len(joined)
-                yield joined[:cut]
-                held, size = [joined[cut:]], 0
-        if last := "".join(held):
-            yield last
+    def parts(self) -> Iterator[Part]:
+        """All documents as they are written."""
+        for file in self.files:
+            yield from self._read(file, to_line_ends=False)
 
-    def _parts(self, source: TextFile) -> Iterator[tuple[bool, str]]:
-        """Pieces of text that are not empty, and whether each begins a document."""
-        name = source.name
+    def documents(self) -> Iterator[Part]:
+        """All documents with their accents composed. An end of text that is spelled out in one ends it."""
+        for file in self.files:
+            ended = False
+            for begins, written in self._read(file, to_line_ends=True):
+                ended |= begins
+                for text in unicodedata.normalize("NFC", written).split(END_OF_TEXT):
+                    if text:
+                        yield ended, text
+                    ended = True
+                ended = not text
+
+    def numbered_lines(self, source: TextFile) -> Iterator[tuple[int, str]]:
+        """The text on each line of a file. In JSON Lines that is a document, and blank lines have none."""
         with source.open() as file:
-            if source.json_lines:
+            for number, line in enumerate(file, 1):
+                source.refuse_nul(line)
+                if not source.json_lines:
+                    yield number, line
                 # Files that were joined end to end have a BOM at the start of each part.
-                lines = enumerate(
-                    (refuse_binary(line, name, ENCODING_ADVICE).lstrip("\ufeff") for line in file), 1
-                )
-                documents = (self._document(line, f"{name}, line {n}") for n, line in lines if line.strip())
-                for text in documents:
-                    yield from (
-                        (at == 0, text[at : at + PIECE_CHARACTERS])
-                        for at in range(0, len(text), PIECE_CHARACTERS)
-                    )
-            else:
-                for index, text in enumerate(iter(lambda: file.read(PIECE_CHARACTERS), "")):
-                    yield index == 0, refuse_binary(text, name, ENCODING_ADVICE)
+                elif (record := line.lstrip("\ufeff")).strip():
+                    try:
+                        yield number, self._document(record)
+                    except TextError as fault:
+                        raise TextError(f"{source.name}, line {number} {fault}") from None
 
-    def _document(self, line: str, where: str) -> str:
+    def _read(self, source: TextFile, to_line_ends: bool) -> Iterator[Part]:
+        """Parts end with a line if `to_line_ends`, so that no accent or special token lies across two."""
+        if source.json_lines:
+            for _, text in self.numbered_lines(source):
+                if to_line_ends and text:
+                    yield True, text
+                else:
+                    for at in range(0, len(text), PIECE_CHARACTERS):
+                        yield at == 0, text[at : at + PIECE_CHARACTERS]
+            return
+        with source.open() as file:
+            size = LINES_CHARACTERS if to_line_ends else PIECE_CHARACTERS
+            for index, text in enumerate(iter(lambda: file.read(size), "")):
+                yield index == 0, source.refuse_nul(text + file.readline(size) if to_line_ends else text)
+
+    def _document(self, line: str) -> str:
+        """The text in a line of JSON Lines. An error's message goes on from the name of the line."""
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise TextError(
-                f"{where} is not JSON ({getattr(error, 'msg', 'too large')}); each line must be one object"
-            ) from None
+            cause = getattr(error, "msg", "too large")
+            raise TextError(f"is not JSON ({cause}); each line must be one object") from None
         if not isinstance(record, dict):
-            raise TextError(f"{where} is {JSON_KINDS[type(record)]}; each line must be one object")
+            raise TextError(f"is {JSON_KINDS[type(record)]}; each line must be one object")
         if self.text_field not in record:
             fields = f", only {', '.join(map(ascii, list(record)[:8]))}" if record else ""
-            raise TextError(f"{where} has no text in a field {self.text_field!r}{fields}; see --text-field")
+            raise TextError(f"has no text in a field {self.text_field!r}{fields}; see --text-field")
         text = record[self.text_field]
         if not isinstance(text, str):
             raise TextError(
-                f"{where} has {JSON_KINDS[type(text)]} in its field {self.text_field!r}, and not a string"
+                f"has {JSON_KINDS[type(text)]} in its field {self.text_field!r}, and not a string"
             )
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise TextError(f"{where} holds half of a surrogate pair, which is not a character") from None
+            raise TextError("holds half of a surrogate pair, which is not a character") from None
         return text.replace("\r\n", "\n")
+
+
+def pieces(parts: Iterable[Part], separator: str) -> Iterator[str]:
+    """The documents with `separator` between them, cut only before white space where there is any."""
+    held: list[str] = []
+    size = 0
+    started = False
+    for begins, text in parts:
+        held.append(separator + text if begins and started else text)
+        size += len(text)
+        started = True
+        if size >= PIECE_CHARACTERS:
+            joined = "".join(held)
+            last_break = LAST_BREAK.match(joined, max(0, len(joined) - BREAK_SEARCH_CHARACTERS))
+            cut = last_break.end() if last_break else len(joined)
+            yield joined[:cut]
+            held, size = [joined[cut:]], 0
+    if last := "".join(held):
+        yield last
 
 
 def is_pipe(path: Path) -> bool:
@@ -130,7 +199,7 @@ def open_texts(paths: Sequence[Path], encoding: str | None, text_field: str) -> 
             if name.is_char_device() or name.is_block_device():
                 raise TextError(f"{name} is a terminal or a device; name a file, or pipe the text in")
             path = copies.enter_context(_copy_of(name)) if is_pipe(name) else name
-            file = TextFile(name, path, encoding, name.suffix.lower() in JSON_LINES)
+            file = TextFile(name, path, encoding, unpacked_name(name).suffix.lower() in JSON_LINES)
             if encoding and _is_utf8(file, encoding):
                 file = replace(file, encoding=None)
             if _is_unnamed_json_lines(file, text_field):
@@ -153,8 +222,9 @@ def _copy_of(pipe: Path) -> Iterator[Path]:
 
 def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
     """Whether a pipe or a .json file holds JSON Lines, which its name cannot show."""
-    named_json = file.name.suffix.lower() == ".json"
-    if not named_json and (file.path == file.name or file.name.suffix):
+    suffix = unpacked_name(file.name).suffix.lower()
+    named_json = suffix == ".json"
+    if not named_json and (file.path == file.name or suffix):
         return False
     with file.open() as text:
         # An array may be one huge line, so it is ruled out before any line is read.
@@ -173,13 +243,12 @@ def _is_unnamed_json_lines(file: TextFile, text_field: str) -> bool:
 def _is_utf8(file: TextFile, encoding: str) -> bool:
     """Whether the file is UTF-8, which `encoding` would garble. Most encodings decode any bytes silently."""
     wide_characters = stray_bytes = 0
-    with file.path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while piece := text.read(PIECE_CHARACTERS):
-            if "\0" in piece:  # Only UTF-16 and UTF-32 put NUL bytes in text.
-                return False
-            valid = piece.encode(errors="ignore").decode()
-            stray_bytes += len(piece) - len(valid)
-            wide_characters += len(valid) - len(valid.encode("ascii", errors="ignore"))
+    for piece in file.lenient_pieces(None):
+        if "\0" in piece:  # Only UTF-16 and UTF-32 put NUL bytes in text.
+            return False
+        valid = piece.encode(errors="ignore").decode()
+        stray_bytes += len(piece) - len(valid)
+        wide_characters += len(valid) - len(valid.encode("ascii", errors="ignore"))
     if 0 < stray_bytes <= wide_characters:
         raise TextError(
             f"{file.name} is UTF-8 but for {stray_bytes} of its bytes, so --encoding {encoding} would "

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from gptserve_model.storage.files import WriteError, write_atomically, writing
-from gptserve_model.training.data.sources import LOG_SUFFIX
+from gptserve_model.training.data.file_kinds import LOG_SUFFIX
 
 log = logging.getLogger(__name__)
 

@@ -228,7 +228,7 @@ def claim_run_files(
     clock: Callable[[], float],
 ) -> Iterator[RunFiles]:
     """Lock the run's files. However it ends, the log says where an earlier model is."""
-    inputs = [*sources.files, *(path for path in sources.logs if not is_log(path))]
+    inputs = [*sources.inputs, *(path for path in sources.logs if not is_log(path))]
     base = model_files(settings.init) if settings.init else []
     in_place = len(base) == 1 and same_file(base[0], out) and out.is_file() and is_checkpoint(out)
     lora = bool(settings.lora) or (resume and has_adapter(state_path(out)))

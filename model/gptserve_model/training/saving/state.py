@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from gptserve_model.errors import ModelError, describe
 from gptserve_model.formats.checkpoint import (
@@ -46,6 +47,12 @@ class RunStatus(BaseModel):
     evaluated_at: float = 0.0  # This was the progress at the last evaluation.
     validation_windows: int | None = None  # The first evaluation fixes this, so that losses compare.
     best_loss: float | None = None
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _with_earlier_defaults(cls, saved: Any) -> Any:
+        """A state holds every setting, so one that lacks these is from before there was a choice."""
+        return {"split": "last", "file_kinds": "prose"} | saved if isinstance(saved, dict) else saved
 
 
 class Manifest(BaseModel):
@@ -133,6 +140,14 @@ def _places_of_base(path: Path, base: Base, first_init: str | None, init: str | 
     beside = path.with_name(Path(base.location).name)
     others = [place for place in (beside, Path(first_init or beside).expanduser()) if place.exists()]
     return [base.location, base.pinned, *map(str, others)]
+
+
+def read_settings(path: Path) -> TrainSettings | None:
+    """The settings in the training state at `path`, or None if there is no such state or it is damaged."""
+    try:
+        return RunStatus.model_validate_json(read_metadata(path).get("position", "")).settings
+    except ValidationError:
+        return None
 
 
 def read_manifest(path: Path) -> Manifest | None:

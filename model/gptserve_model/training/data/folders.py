@@ -1,0 +1,202 @@
+"""Walks a folder for the files to train on, and says what it leaves out."""
+
+import logging
+import os
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gptserve_model.errors import TextError
+from gptserve_model.training.data import file_kinds
+from gptserve_model.training.data.file_kinds import LOG_SUFFIX, NOT_UTF8, PROSE_SUFFIXES, SECRET, is_prose
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+log = logging.getLogger(__name__)
+
+DEPENDENCY_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pycache__", "venv")
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "CMakeCache.txt")
+# Beside code these hold its output or other people's code. Among texts, they are names like any other.
+BUILD_FOLDERS = ("build", "_build", "dist", "target", "vendor", "third_party", "htmlcov", "Pods")
+DEPENDENCIES, IGNORED, RUN_LOG, NOT_PROSE = (
+    "dependencies or builds",
+    "in .gitignore",
+    "logs of runs",
+    "not prose",
+)
+# Set by hand. A few stray files may be left out, but more show that the text needs --encoding.
+MAX_UNDECODED_SHARE = 0.05
+NAMED_FILES = 5  # The log names so many files for each reason.
+
+
+@dataclass
+class Listing:
+    """The files that a folder gives, and the files and folders that it does not, by the reason."""
+
+    files: list[Path] = field(default_factory=list)
+    left_out: defaultdict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+
+    def leave_out(self, reason_for: Callable[[Path], str | None]) -> None:
+        """Keep only the files for which there is no reason."""
+        files, self.files = self.files, []
+        for path in files:
+            reason = reason_for(path)
+            (self.left_out[reason] if reason else self.files).append(path)
+
+
+def list_folder(root: Path, prose_only: bool, has_encoding: bool) -> Listing:
+    """The text and code under `root`, in a fixed order."""
+    listing = _list_prose(root) if prose_only else _list_text(root, has_encoding)
+    listing.files.sort(key=lambda path: path.parts)
+    reports = {reason: f"{reason}: {_some_of(paths, root)}" for reason, paths in listing.left_out.items()}
+    if not listing.files:
+        others = (
+            f". Left out as {'; as '.join(reports.values())}. Name such files one by one" if reports else ""
+        )
+        raise TextError(f"{root} holds no text{others}")
+    for reason, report in reports.items():
+        level = logging.WARNING if reason in (SECRET, NOT_UTF8, file_kinds.UNREADABLE) else logging.INFO
+        log.log(level, "Left out of %s as %s.", root, report)
+    return listing
+
+
+def _list_prose(root: Path) -> Listing:
+    listing = _Walk(root).listing()
+    listing.leave_out(lambda path: None if path.suffix.lower() in PROSE_SUFFIXES else NOT_PROSE)
+    return listing
+
+
+def _list_text(root: Path, has_encoding: bool) -> Listing:
+    # A folder of data often ignores all that it holds, only to keep that out of git.
+    for obey_gitignore in (True, False):
+        walk = _Walk(root, skip_dependencies=True, obey_gitignore=obey_gitignore)
+        listing = walk.listing()
+        listing.leave_out(lambda path: None if is_prose(path) else _fault(path))
+        if all(map(is_prose, listing.files)):
+            walk.enter_builds(listing)
+            listing.leave_out(lambda path: None if is_prose(path) else _fault(path))
+        else:  # Beside code, a .txt file is as likely to be a test's fixture or a list of passwords.
+            listing.leave_out(lambda path: _fault(path) if is_prose(path) else None)
+        _take_back_undecoded(listing, has_encoding)
+        if listing.files or IGNORED not in listing.left_out:
+            break
+    return listing
+
+
+def _fault(path: Path) -> str | None:
+    return file_kinds.fault_in_name(path) or file_kinds.fault_in_content(path)
+
+
+def _take_back_undecoded(listing: Listing, has_encoding: bool) -> None:
+    """Many such files stay in, so that reading them ends the run with the line and the option to give."""
+    undecoded, rest = (
+        sum(path.stat().st_size for path in paths)
+        for paths in (listing.left_out.get(NOT_UTF8, []), listing.files)
+    )
+    if has_encoding or undecoded > MAX_UNDECODED_SHARE * (undecoded + rest):
+        listing.files += listing.left_out.pop(NOT_UTF8, [])
+
+
+def _some_of(paths: list[Path], root: Path) -> str:
+    names = [path.relative_to(root).as_posix() + "/" * path.is_dir() for path in sorted(paths)[:NAMED_FILES]]
+    return ", ".join(names) + (f" and {len(paths) - len(names):,} more" if len(paths) > len(names) else "")
+
+
+Rules = tuple[tuple[Path, "GitIgnoreSpec"], ...]  # These are the .gitignore files in force, innermost first.
+
+
+class _Walk:
+    """Follows links, and enters each folder once: under its own name if it has one below the root."""
+
+    def __init__(self, root: Path, skip_dependencies: bool = False, obey_gitignore: bool = False) -> None:
+        self._skip_dependencies = skip_dependencies
+        self._skip_builds = skip_dependencies
+        self._obey_gitignore = obey_gitignore
+        self._waiting: deque[tuple[Path, Rules]] = deque([(root, ())])
+        self._builds: list[tuple[Path, Rules]] = []
+        self._entered = set(root.resolve().parents)
+
+    def listing(self) -> Listing:
+        """All that is not hidden, ignored, a dependency or a build."""
+        listing = Listing()
+        self._walk(listing)
+        return listing
+
+    def enter_builds(self, listing: Listing) -> None:
+        """Add the folders that were left out only for having the name of a build."""
+        for folder, _ in self._builds:
+            listing.left_out[DEPENDENCIES].remove(folder)
+        if not listing.left_out[DEPENDENCIES]:
+            del listing.left_out[DEPENDENCIES]
+        self._skip_builds = False
+        self._waiting += self._builds
+        self._walk(listing)
+
+    def _walk(self, listing: Listing) -> None:
+        for path, rules in self._entries():
+            is_folder = path.is_dir()
+            if path.name.endswith(LOG_SUFFIX) and path.is_file():
+                listing.left_out[RUN_LOG].append(path)
+            elif _is_ignored(path, is_folder, rules):
+                listing.left_out[IGNORED].append(path)
+            elif path.is_file():
+                listing.files.append(path)
+            elif not is_folder:
+                log.warning("Left out %s: it is a broken link, or not a file.", path)
+            elif self._skip_dependencies and _holds_dependencies(path):
+                listing.left_out[DEPENDENCIES].append(path)
+            elif self._skip_builds and path.name in BUILD_FOLDERS:
+                listing.left_out[DEPENDENCIES].append(path)
+                self._builds.append((path, rules))
+            elif path.is_symlink():
+                self._waiting.append((path, rules))
+            else:
+                self._waiting.appendleft((path, rules))
+
+    def _entries(self) -> Iterator[tuple[Path, Rules]]:
+        while self._waiting:
+            folder, rules = self._waiting.popleft()
+            if folder.resolve() in self._entered:
+                log.info(
+                    "Left out %s: it links to a folder that is read already, or to one above it.", folder
+                )
+                continue
+            self._entered.add(folder.resolve())
+            try:
+                visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+                if self._obey_gitignore and (folder / ".gitignore").is_file():
+                    rules = ((folder, _read_gitignore(folder / ".gitignore")), *rules)
+            except PermissionError:
+                log.warning("Left out %s: you may not read it.", folder)
+                continue
+            for path in visible:
+                yield path, rules
+
+
+def _holds_dependencies(folder: Path) -> bool:
+    if folder.name in DEPENDENCY_FOLDERS or folder.name.endswith((".egg-info", ".dist-info")):
+        return True
+    return any(os.path.lexists(folder / mark) for mark in ENVIRONMENT_MARKS)
+
+
+def _read_gitignore(path: Path) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Most runs have no use for it, and it is slow to import.
+
+    patterns = GitIgnoreSpec.from_lines([])
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+        with suppress(ValueError, re.error):  # Git too passes over a line that is not valid.
+            patterns += GitIgnoreSpec.from_lines([line])
+    return patterns
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    for folder, patterns in rules:
+        ignored = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        if ignored is not None:
+            return ignored
+    return False
