@@ -19,8 +19,8 @@ import torch
 from gptserve_model.errors import TextError
 from gptserve_model.storage.files import read_text
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
+from gptserve_model.training.data import cache_entries, texts, tokenizing
 from gptserve_model.training.data import corpus as data
-from gptserve_model.training.data import texts, token_cache, tokenizing
 from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.sources import find_sources
 from gptserve_model.training.settings import TrainSettings
@@ -153,7 +153,7 @@ def test_tokens_are_cached_by_content(text_file, own_token_cache, monkeypatch):
     for extra in range(10):
         text_file.write_text(TEXT + "a" * extra)
         assert len(all_ids(text_file)[1]) == len(before) + extra
-    assert len(list(own_token_cache.iterdir())) == token_cache.CACHED_CORPORA
+    assert len(list(own_token_cache.iterdir())) == cache_entries.CACHED_CORPORA
 
 
 @pytest.mark.parametrize("split", ["spread", "last"])
@@ -309,8 +309,8 @@ def test_a_damaged_cache_is_made_again(damage, text_file, own_token_cache):
 def test_a_file_that_changes_while_it_is_read_is_not_cached(text_file, monkeypatch):
     by_character = tokenizing.by_character
 
-    def edit_between_passes(texts):
-        tokenizer_and_ids = by_character(texts)
+    def edit_between_passes(*arguments, **options):
+        tokenizer_and_ids = by_character(*arguments, **options)
         text_file.write_text(TEXT.upper())
         return tokenizer_and_ids
 

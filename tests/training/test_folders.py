@@ -76,6 +76,11 @@ def test_a_folder_of_data_that_git_ignores_is_still_read(tmp_path):
     assert found(tmp_path) == ["a.txt"]
 
 
+def test_a_folder_of_nothing_but_json_is_a_data_set(tmp_path):
+    make(tmp_path, {"0.json.gz": gzip.compress(b'{"text": "a"}'), "1.json": b'{"text": "b"}'})
+    assert found(tmp_path) == ["0.json.gz", "1.json"]
+
+
 def test_among_texts_no_name_means_a_build_or_a_secret(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     names = ["build/house.md", "secrets.txt", "target/dist/archery.txt"]

@@ -194,7 +194,7 @@ def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, mon
     settings, meta = TrainSettings(precision="bfloat16"), torch.device("meta")
     corpus = Corpus(find_sources([text_file]), settings)
     monkeypatch.setattr("gptserve_model.training.new_model.check_weights_fit", lambda *_: None)
-    model = new_model("default", settings, corpus, torch.device("cuda"))
+    model = new_model("default", settings, corpus, torch.device("cuda"), corpus.defaults)
     plan = recipe.make_recipe(settings, model, corpus, "cuda", 1)
     assert (plan.batch, plan.context, plan.accumulate) == (64, 256, 1)
     model.weights.update({name: weight.to(meta) for name, weight in model.weights.items()})

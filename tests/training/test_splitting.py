@@ -125,7 +125,7 @@ def test_the_split_depends_on_neither_order_nor_seed_nor_tokenizer(large, tmp_pa
     if large:
         for name, value in {"MAX_HELD_OUT_BYTES": 4000, "SURVEYED_BYTES": 32_000}.items():
             monkeypatch.setattr(holding_out, name, value)
-        monkeypatch.setattr(holding_out, "SURVEY_BATCH_PASSAGES", 100)
+        monkeypatch.setattr(holding_out, "BATCH_PASSAGES", 100)
     first = write_lines(tmp_path / "a.jsonl", paragraphs(600, "x") + paragraphs(50, "y"))
     second = write(tmp_path / "b.txt", "\n\n".join(paragraphs(600, "z")))
     _, validation = sides(first, second)
@@ -145,6 +145,14 @@ def test_the_split_never_changes_since_saved_runs_depend_on_it(tmp_path):
         f"line{number} " + "la " * (number % 17) + str(number**3) + "!" for number in range(300)
     )
     assert names_in(sides(write(tmp_path / "a.txt", text))[1])[:3] == ["line34", "line35", "line36"]
+
+
+def test_an_end_of_text_is_never_cut_in_two(tmp_path, monkeypatch):
+    monkeypatch.setattr(texts, "LINES_CHARACTERS", 50)
+    monkeypatch.setattr(texts, "PIECE_CHARACTERS", 50)
+    documents = [f"AC{number}GT" for number in range(300)]
+    found = END_OF_TEXT.join(sides(write(tmp_path / "a.txt", END_OF_TEXT.join(documents))))
+    assert sorted(found.split(END_OF_TEXT)) == sorted(documents)
 
 
 def test_a_new_bpe_learns_nothing_from_held_out_text(tmp_path):

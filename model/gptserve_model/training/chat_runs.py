@@ -8,11 +8,9 @@ from functools import partial
 
 import torch
 
-from gptserve_model.config import GenerationDefaults
 from gptserve_model.errors import GptserveError
 from gptserve_model.info import ModelInfo
 from gptserve_model.model import Model
-from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.training.data.conversations.corpus import (
     DEFAULT_MAX_CONTEXT,
     ConversationCorpus,
@@ -21,6 +19,8 @@ from gptserve_model.training.data.conversations.corpus import (
 from gptserve_model.training.data.conversations.plain_texts import characters_in, new_tokenizer
 from gptserve_model.training.data.conversations.recognising import holds_conversations
 from gptserve_model.training.data.conversations.tuned_model import ready_to_chat
+from gptserve_model.training.data.corpus import own_defaults
+from gptserve_model.training.data.given_tokenizer import given_tokenizer
 from gptserve_model.training.data.sources import Sources
 from gptserve_model.training.data.texts import is_pipe, open_texts
 from gptserve_model.training.new_model import new_model
@@ -60,17 +60,20 @@ def new_for_chat(
     files: ConversationFiles, settings: TrainSettings, name: str, device: torch.device
 ) -> tuple[Model, ConversationCorpus]:
     """A model with random weights. Unless --context is given, its context holds the longest example."""
-    tokenizer = new_tokenizer(files.training + files.validation, settings)
-    eos_ids = tuple(id_ for id_ in [tokenizer.id_of(END_OF_TEXT)] if id_ is not None)
+    if given := given_tokenizer(settings, None):
+        tokenizer, defaults = given.tokenizer, given.defaults
+    else:
+        tokenizer = new_tokenizer(files.training + files.validation, settings)
+        defaults = own_defaults(tokenizer)
     most_context = settings.context or DEFAULT_MAX_CONTEXT
-    info = ModelInfo(
-        name, max(tokenizer.ids) + 1, most_context, (), tokenizer, GenerationDefaults(eos_ids=eos_ids)
-    )
+    info = ModelInfo(name, max(tokenizer.ids) + 1, most_context, (), tokenizer, defaults)
     info, corpus = _prepared(files, settings, info)
     needed = max(corpus.longest, len(corpus.sample_prompt) + 1)
     corpus.context = settings.context or max(MIN_NEW_CONTEXT, 1 << (needed - 1).bit_length())
-    model = new_model(name, settings.model_copy(update={"context": corpus.context}), corpus, device)
-    return replace(model, defaults=info.defaults), corpus
+    model = new_model(
+        name, settings.model_copy(update={"context": corpus.context}), corpus, device, info.defaults
+    )
+    return model, corpus
 
 
 def _prepared(

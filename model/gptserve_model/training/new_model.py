@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from gptserve_model.config import ModelConfig
+from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.model import Model
 from gptserve_model.training.data.corpus import Corpus
@@ -25,7 +25,9 @@ ARCHITECTURES: dict[Arch, dict[str, Any]] = {
 SHAPE_FIELDS = ("arch", "layers", "heads", "kv_heads", "width", "mlp_width", "tokenizer", "vocab_size")
 
 
-def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.device) -> Model:
+def new_model(
+    name: str, settings: TrainSettings, corpus: Corpus, device: torch.device, defaults: GenerationDefaults
+) -> Model:
     """A model with random weights, of the sizes that were given or else the default ones."""
     arch = settings.arch or "llama"
     layers, width, context, _ = default_shape(corpus, device.type)
@@ -65,7 +67,7 @@ def new_model(name: str, settings: TrainSettings, corpus: Corpus, device: torch.
             weights[tensor] = torch.ones(shape)
         else:
             weights[tensor] = torch.randn(shape, generator=generator) * shape[1] ** -0.5 / 2
-    return Model(name, config, weights, corpus.tokenizer, corpus.defaults)
+    return Model(name, config, weights, corpus.tokenizer, defaults)
 
 
 def _default_heads(width: int, kv_heads: int) -> int:

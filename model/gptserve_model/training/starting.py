@@ -69,7 +69,7 @@ def _new(
         if files:
             return new_for_chat(files, settings, name, device)
         corpus = Corpus(sources, settings)
-    return new_model(name, settings, corpus, device), corpus
+    return new_model(name, settings, corpus, device, corpus.defaults), corpus
 
 
 def _corpus_again(sources: Sources, state: State) -> AnyCorpus:

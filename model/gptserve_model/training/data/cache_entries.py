@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,15 +14,13 @@ from gptserve_model.errors import TextError
 from gptserve_model.storage.cache import PRIVATE_FOLDER_MODE, cache_folder, evict, remove_entry
 from gptserve_model.storage.files import file_digest, writing
 from gptserve_model.training.data.texts import TextFile
-from gptserve_model.training.data.token_cache import (
-    CACHED_CORPORA,
-    ENTRY_PREFIX,
-    SCRATCH_PREFIX,
-    _create_private,
-    _remove_leftovers,
-)
 
 log = logging.getLogger(__name__)
+
+ENTRY_PREFIX = "v3-"  # Change it whenever the same files would give other tokens.
+SCRATCH_PREFIX = "partial-"
+CACHED_CORPORA = 8  # Set by hand: enough to compare a few texts and tokenizers without filling the disk.
+ABANDONED_SECONDS = 24 * 3600  # This is longer than tokenizing takes, so the writer must have been killed.
 
 Read = TypeVar("Read")
 Create = Callable[[str], IO[bytes]]  # It opens a new private file of the entry, by its name.
@@ -79,7 +78,8 @@ def _make(entry: Path, write: Callable[[Create], None]) -> None:
 
 
 def _create(folder: Path, name: str) -> IO[bytes]:
-    return _create_private(folder / name)
+    (folder / name).touch(0o600, exist_ok=False)
+    return (folder / name).open("wb")
 
 
 def _digests(entry: Path) -> bytes:
@@ -91,3 +91,13 @@ def _is_whole(entry: Path) -> bool:
         return (entry / "digests").read_bytes() == _digests(entry)
     except OSError:
         return False
+
+
+def _remove_leftovers(root: Path) -> None:
+    """Remove abandoned scratch folders, and entries of other versions, which may not be private."""
+    for entry in root.iterdir():
+        if entry.name.startswith(SCRATCH_PREFIX):
+            if time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
+                remove_entry(entry)
+        elif not entry.name.startswith(ENTRY_PREFIX):
+            remove_entry(entry)

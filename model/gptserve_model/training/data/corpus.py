@@ -37,13 +37,11 @@ class Corpus:
             open_texts(sources.files, settings.encoding, settings.text_field) as texts,
             open_texts(sources.validation_files, settings.encoding, settings.text_field) as validation,
         ):
-            tokens = cached_tokens(texts, validation, settings, given)
-        if tokens is None:
-            raise TextError(f"{sources.name}: there is no text")
+            tokens = cached_tokens(sources.name, texts, validation, settings, given)
         self.name = sources.name
         self.tokenizer = tokens.tokenizer
         self.defaults = (
-            given.defaults if given else _own_defaults(tokens.tokenizer)
+            given.defaults if given else own_defaults(tokens.tokenizer)
         )  # A new model takes these.
 
         self.training_tokens = _training_tokens(tokens, sources, settings)
@@ -80,7 +78,8 @@ class Corpus:
         return torch.from_numpy(self.training[np.add.outer(starts, np.arange(context + 1))].astype(np.int64))
 
 
-def _own_defaults(tokenizer: Tokenizer) -> GenerationDefaults:
+def own_defaults(tokenizer: Tokenizer) -> GenerationDefaults:
+    """How texts end under a tokenizer that the run has made."""
     return GenerationDefaults(eos_ids=tuple(tokenizer.encode(END_OF_TEXT)))
 
 

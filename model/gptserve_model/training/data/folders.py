@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from gptserve_model.errors import TextError
 from gptserve_model.training.data import file_kinds
+from gptserve_model.training.data.compression import unpacked_name
 from gptserve_model.training.data.file_kinds import LOG_SUFFIX, NOT_UTF8, PROSE_SUFFIXES, SECRET, is_prose
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def _list_text(root: Path, has_encoding: bool) -> Listing:
         else:  # Beside code, a .txt file is as likely to be a test's fixture or a list of passwords.
             listing.leave_out(lambda path: _fault(path) if is_prose(path) else None)
         _take_back_undecoded(listing, has_encoding)
+        _take_back_json(listing)
         if listing.files or IGNORED not in listing.left_out:
             break
     return listing
@@ -100,6 +102,13 @@ def _take_back_undecoded(listing: Listing, has_encoding: bool) -> None:
     )
     if has_encoding or undecoded > MAX_UNDECODED_SHARE * (undecoded + rest):
         listing.files += listing.left_out.pop(NOT_UTF8, [])
+
+
+def _take_back_json(listing: Listing) -> None:
+    """Beside other text a .json file is metadata, but a folder of nothing else is a data set."""
+    data = listing.left_out.get(file_kinds.DATA, [])
+    if not listing.files and data and all(unpacked_name(path).suffix.lower() == ".json" for path in data):
+        listing.files = listing.left_out.pop(file_kinds.DATA)
 
 
 def _some_of(paths: list[Path], root: Path) -> str:

@@ -20,6 +20,7 @@ class GivenTokenizer:
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     separator: str  # This goes between documents.
+    opening: tuple[int, ...]  # These ids go before the first document.
 
 
 def given_tokenizer(settings: TrainSettings, base: ModelInfo | None) -> GivenTokenizer | None:
@@ -34,9 +35,9 @@ def given_tokenizer(settings: TrainSettings, base: ModelInfo | None) -> GivenTok
     separator = tokenizer.label(ends[0]) if ends else "\n"
     # A prompt begins with BOS if the tokenizer adds one, and so must a document. Runs that fine-tune with
     # the split at the end have never had it, and they must resume to the same tokens.
-    if settings.split != "last" or not settings.init:
-        separator += "".join(tokenizer.label(id_) for id_ in tokenizer.encode("") if id_ not in ends)
-    return GivenTokenizer(tokenizer, defaults, separator)
+    opening = () if settings.init and settings.split == "last" else tuple(tokenizer.encode(""))
+    separator += "".join(tokenizer.label(id_) for id_ in opening if id_ not in ends)
+    return GivenTokenizer(tokenizer, defaults, separator, opening)
 
 
 def tokenizer_files(name: str) -> list[Path]:

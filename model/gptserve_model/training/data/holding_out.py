@@ -1,11 +1,15 @@
 """Divides a corpus's text into what is trained on and what is held out, before it is tokenized."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.training.data.passages import MIN_STRETCH_LETTERS, Passage, PassageSizes, passages
 from gptserve_model.training.data.splitting import choose_held_out, content_digest
 from gptserve_model.training.data.texts import Part, Texts
@@ -20,7 +24,9 @@ SURVEYED_BYTES = 8 * MAX_HELD_OUT_BYTES  # The split is chosen among so much tex
 # Against validation files, stretches are short, to find a part of a training file that one of them copies.
 MATCHING_SIZES = PassageSizes(whole=4096, stretch=2048)
 
-SURVEY_BATCH_PASSAGES = 1 << 15  # Set by hand, to hide the cost of a merge. It does not affect the split.
+# These were set by hand too, to hide NumPy's cost for each call in little memory. They change no split.
+BATCH_BYTES, BATCH_PASSAGES, INDEX_MEMORY_BYTES = 1 << 18, 1 << 16, 1 << 22
+INDEX_ROW = np.dtype([("document", "<u4"), ("size", "<u4"), ("digest", "<u8")])
 DIGEST_COUNT = 1 << 64
 
 
@@ -33,55 +39,116 @@ class Tally:
     dropped_bytes: int = 0
 
 
-@dataclass
+class _Gap(NamedTuple):
+    """A passage that is not trained on. Its offsets count the bytes of all documents, end to end."""
+
+    start: int
+    end: int
+    document: int
+    is_held_out: bool  # Any other is a copy of held-out text.
+
+
+NO_MORE_GAPS = _Gap(1 << 63, 1 << 63, 0, False)
+
+
+class _Index:
+    """A row for each passage of a corpus, in a file, since tiny documents may run to many millions."""
+
+    def __init__(self, file: IO[bytes], found: Iterable[Passage], on_text: Callable[[str], None]) -> None:
+        self._file = file
+        for batch in _batches(found):
+            rows = [(document, len(text), digest) for document, text, digest in batch]
+            file.write(np.array(rows, INDEX_ROW).tobytes())
+            on_text(END_OF_TEXT.encode().join([text for _, text, _ in batch]).decode())
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        self._file.seek(0)
+        while rows := self._file.read(BATCH_PASSAGES * INDEX_ROW.itemsize):
+            yield np.frombuffer(rows, INDEX_ROW)
+
+
 class TextSplit:
     """Keeps the passages with certain digests out of the training text."""
 
-    texts: Texts
-    sizes: PassageSizes
-    digests: set[int]
-    validation_texts: Texts | None = None  # Without them, the first passage with each digest is held out.
-    tally: Tally = field(default_factory=Tally)
-    _held_out: dict[int, Passage] = field(default_factory=dict)
+    def __init__(self, texts: Texts, validation: Texts, index: _Index, digests: NDArray[np.uint64]) -> None:
+        """Unless `validation` has files, the first passage with each of the digests is held out."""
+        self._texts, self._validation = texts, validation
+        self._index, self._digests = index, digests
+        self._held_out: list[tuple[int, str]] = []
 
     def training(self) -> Iterator[Part]:
-        """The text to train on. Reading it to its end also completes `validation` and `tally`."""
-        return _parts(self._kept_passages())
+        """The text to train on."""
+        return _parts(self._around_gaps())
 
     def validation(self) -> Iterator[Part]:
-        """The held-out text, in the order of the files."""
-        if self.validation_texts:
-            return self.validation_texts.documents()
-        return _parts(self._held_out.values())
+        """The held-out text. To save a pass over the files, it is gathered while `training` is read."""
+        return self._validation.documents() if self._validation.files else _parts(self._held_out)
 
-    def _kept_passages(self) -> Iterator[Passage]:
-        self.tally, self._held_out = Tally(), {}
-        last_dropped = None
-        for passage in passages(self.texts.documents(), self.sizes):
-            if passage.digest not in self.digests:
-                yield passage
-            elif self.validation_texts or passage.digest in self._held_out:
-                self.tally.dropped_documents += passage.document != last_dropped
-                self.tally.dropped_bytes += len(passage.text)
-                last_dropped = passage.document
+    def tally(self) -> Tally:
+        """Count what is held out, and what is dropped."""
+        tally, last_dropped = Tally(), None
+        for gap in self._gaps():
+            if gap.is_held_out:
+                tally.held_out_passages += 1
             else:
-                self._held_out[passage.digest] = passage
-                self.tally.held_out_passages += 1
+                tally.dropped_documents += gap.document != last_dropped
+                tally.dropped_bytes += gap.end - gap.start
+                last_dropped = gap.document
+        return tally
+
+    def _gaps(self) -> Iterator[_Gap]:
+        wanted = set() if self._validation.files else set(self._digests.tolist())
+        offset = 0
+        for rows in self._index:
+            ends = offset + rows["size"].cumsum(dtype=np.int64)
+            offset = int(ends[-1])
+            is_gap = np.isin(rows["digest"], self._digests)
+            for (document, size, digest), end in zip(
+                rows[is_gap].tolist(), ends[is_gap].tolist(), strict=True
+            ):
+                yield _Gap(end - size, end, document, digest in wanted)
+                wanted.discard(digest)
+
+    def _around_gaps(self) -> Iterator[tuple[int, str]]:
+        """The text between the gaps, with the number of its document."""
+        self._held_out = []
+        gaps = self._gaps()
+        gap = next(gaps, NO_MORE_GAPS)
+        document = end = 0
+        for begins, text in self._texts.documents():
+            document += begins
+            start = end
+            end += len(text) if text.isascii() else len(text.encode())
+            if end <= gap.start:
+                yield document, text
+                continue
+            # Only a file that has changed can be cut inside a character, and its digest will show that.
+            data, done = text.encode(), 0
+            while gap.start < end:
+                first, last = max(gap.start - start, 0), gap.end - start
+                yield document, data[done:first].decode(errors="ignore")
+                if gap.is_held_out:
+                    self._held_out.append((document, data[first:last].decode(errors="ignore")))
+                done = last
+                if gap.end > end:
+                    break
+                gap = next(gaps, NO_MORE_GAPS)
+            yield document, data[done:].decode(errors="ignore")
 
 
-def split_by_files(texts: Texts, validation_texts: Texts) -> TextSplit:
-    """Hold out `validation_texts`, and drop their copies from `texts`."""
-    digests = {passage.digest for passage in passages(validation_texts.documents(), MATCHING_SIZES)}
-    return TextSplit(texts, MATCHING_SIZES, digests - {content_digest("")}, validation_texts)
+@contextmanager
+def split_texts(
+    texts: Texts, validation: Texts, share: float, on_text: Callable[[str], None]
+) -> Iterator[TextSplit]:
+    """Hold out `validation` if it has files, and otherwise about `share` of the distinct text.
 
-
-def split_by_content(texts: Texts, share: float) -> TextSplit:
-    """Hold out about `share` of the distinct text, from all through it."""
-    sizes = _passage_sizes(texts, share)
-    survey = _Survey(passages(texts.documents(), sizes))
-    digests, largest, with_copies = survey.columns()
-    chosen = choose_held_out(largest, with_copies, share / survey.coverage, MAX_HELD_OUT_BYTES)
-    return TextSplit(texts, sizes, set(digests[chosen].tolist()))
+    `on_text` is shown all of the text once, which saves whoever needs it a pass over the files.
+    """
+    sizes = MATCHING_SIZES if validation.files else _passage_sizes(texts, share)
+    with tempfile.SpooledTemporaryFile(INDEX_MEMORY_BYTES, prefix="gptserve-") as file:
+        index = _Index(file, passages(texts.documents(), sizes), on_text)
+        digests = _digests_in(validation, on_text) if validation.files else _chosen_digests(index, share)
+        yield TextSplit(texts, validation, index, digests)
 
 
 def _passage_sizes(texts: Texts, share: float) -> PassageSizes:
@@ -89,10 +156,10 @@ def _passage_sizes(texts: Texts, share: float) -> PassageSizes:
     total = 0
     for _, text in texts.documents():
         total += len(text.encode())
-        if share * total >= MAX_HELD_OUT_BYTES:
+        if _nearest_power_of_two(share * total) >= MAX_HELD_OUT_BYTES:
             break
     # As a power of two, it seldom changes when a little text is added, and so neither do the cuts.
-    budget = min(1 << int(1.5 * share * total).bit_length() >> 1, MAX_HELD_OUT_BYTES)
+    budget = min(_nearest_power_of_two(share * total), MAX_HELD_OUT_BYTES)
     shortest = max(min(SHORT_STRETCH_LETTERS, budget // 2), MIN_STRETCH_LETTERS)
     return PassageSizes(
         whole=min(budget // HELD_OUT_DOCUMENTS, MAX_WHOLE_LETTERS),
@@ -100,51 +167,62 @@ def _passage_sizes(texts: Texts, share: float) -> PassageSizes:
     )
 
 
-class _Survey:
-    """The distinct passages with the lowest digests: a sample that no order of files changes."""
-
-    def __init__(self, found: Iterable[Passage]) -> None:
-        self._end = DIGEST_COUNT  # Every passage with a digest below this is in the sample.
-        self._rows = np.zeros(
-            (0, 3), np.uint64
-        )  # Each is a digest, its largest size and the sum of its sizes.
-        blank = content_digest("")
-        new: list[tuple[int, int, int]] = []
-        for _, text, digest in found:
-            if digest < self._end and digest != blank:
-                size = len(text) + 1  # The end of a document takes a token too.
-                new.append((digest, size, size))
-                if len(new) == SURVEY_BATCH_PASSAGES:
-                    self._merge(new)
-                    new = []
-        self._merge(new)
-
-    @property
-    def coverage(self) -> float:
-        """The share of all distinct passages that are in the sample, since digests are uniform."""
-        return self._end / DIGEST_COUNT
-
-    def columns(self) -> tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.int64]]:
-        """The digests in order, the size of each, and its size with all of its copies."""
-        return self._rows[:, 0], self._rows[:, 1].astype(np.int64), self._rows[:, 2].astype(np.int64)
-
-    def _merge(self, new: list[tuple[int, int, int]]) -> None:
-        if not new:
-            return
-        rows = np.concatenate([self._rows, np.array(new, np.uint64)])
-        rows = rows[rows[:, 0].argsort(kind="stable")]
-        (firsts,) = np.nonzero(np.append(True, rows[1:, 0] != rows[:-1, 0]))
-        digests = rows[firsts, 0]
-        largest = np.maximum.reduceat(rows[:, 1], firsts)
-        count = int(largest.cumsum().searchsorted(SURVEYED_BYTES)) + 1
-        if count < len(digests):
-            self._end = int(digests[count])
-        self._rows = np.stack([digests, largest, np.add.reduceat(rows[:, 2], firsts)], axis=1)[:count]
+def _nearest_power_of_two(number: float) -> int:
+    return (1 << int(1.5 * number).bit_length()) // 2
 
 
-def _parts(kept: Iterable[Passage]) -> Iterator[Part]:
+def _digests_in(validation: Texts, on_text: Callable[[str], None]) -> NDArray[np.uint64]:
+    digests = set()
+    for _, text, digest in passages(validation.documents(), MATCHING_SIZES):
+        digests.add(digest)
+        on_text(text.decode())
+    return np.array(list(digests - {content_digest("")}), np.uint64)
+
+
+def _chosen_digests(index: _Index, share: float) -> NDArray[np.uint64]:
+    """Chooses among the distinct passages with the lowest digests, whatever the order of the files."""
+    digests = np.zeros(0, np.uint64)
+    sizes = sizes_with_copies = np.zeros(0, np.int64)
+    highest = DIGEST_COUNT - 1  # Every passage with a digest up to this is in the sample.
+    for batch in index:
+        rows = batch[(batch["digest"] <= highest) & (batch["digest"] != content_digest(""))]
+        if not len(rows):
+            continue
+        new_sizes = rows["size"].astype(np.int64) + 1  # The end of a document takes a token too.
+        digests = np.append(digests, rows["digest"])
+        order = digests.argsort(kind="stable")
+        digests = digests[order]
+        (firsts,) = np.nonzero(np.append(True, digests[1:] != digests[:-1]))
+        digests = digests[firsts]
+        sizes = np.maximum.reduceat(np.append(sizes, new_sizes)[order], firsts)
+        sizes_with_copies = np.add.reduceat(np.append(sizes_with_copies, new_sizes)[order], firsts)
+        count = int(sizes.cumsum().searchsorted(SURVEYED_BYTES)) + 1
+        if count <= len(digests):
+            digests, sizes, sizes_with_copies = digests[:count], sizes[:count], sizes_with_copies[:count]
+            highest = int(digests[-1])
+    coverage = (highest + 1) / DIGEST_COUNT  # Digests are uniform, so the sample is this share of the text.
+    chosen: NDArray[np.uint64] = digests[
+        choose_held_out(sizes, sizes_with_copies, share / coverage, MAX_HELD_OUT_BYTES)
+    ]
+    return chosen
+
+
+def _batches(found: Iterable[Passage]) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
+    size = 0
+    for passage in found:
+        batch.append(passage)
+        size += len(passage[1])
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _parts(texts: Iterable[tuple[int, str]]) -> Iterator[Part]:
     """Stretches of one document are joined with nothing between, so that a model learns no false ends."""
     previous = None
-    for document, text, _ in kept:
-        yield document != previous, text.decode()
-        previous = document
+    for document, text in texts:
+        if text:
+            yield document != previous, text
+            previous = document

@@ -6,7 +6,6 @@ So copies are cut alike, and a text that is quoted inside another is soon cut al
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +20,8 @@ SPACES = WHITE_SPACE.replace(b"\n", b"")
 SENTENCE_ENDS = list(b".!?")
 
 
-class Passage(NamedTuple):
-    """A whole document, or a stretch of a long one."""
-
-    document: int
-    text: bytes  # It is in UTF-8.
-    digest: int
+# A whole document or a stretch of a long one: the document's number, the text in UTF-8, and its digest.
+Passage = tuple[int, bytes, int]
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ def passages(parts: Iterable[Part], sizes: PassageSizes) -> Iterator[Passage]:
     for begins, text in parts:
         if begins:
             if pending:
-                yield Passage(document, pending, digest_of_letters(letters_of(pending)))
+                yield document, pending, digest_of_letters(letters_of(pending))
             document += 1
             pending = b""
             is_long = False
@@ -53,10 +48,10 @@ def passages(parts: Iterable[Part], sizes: PassageSizes) -> Iterator[Passage]:
         is_long = is_long or (len(pending) > sizes.whole and len(letters_of(pending)) > sizes.whole)
         if is_long:
             for stretch in (stretches := _Stretches(pending, sizes.stretch)):
-                yield Passage(document, *stretch)
+                yield document, *stretch
             pending = stretches.rest
     if pending:
-        yield Passage(document, pending, digest_of_letters(letters_of(pending)))
+        yield document, pending, digest_of_letters(letters_of(pending))
 
 
 class _Stretches:

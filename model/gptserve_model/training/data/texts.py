@@ -108,7 +108,9 @@ class Texts:
             for begins, written in self._read(file, to_line_ends=True):
                 ended |= begins
                 for text in unicodedata.normalize("NFC", written).split(END_OF_TEXT):
-                    if text:
+                    if len(text) > 2 * LINES_CHARACTERS:
+                        yield from _sliced(ended, text)
+                    elif text:
                         yield ended, text
                     ended = True
                 ended = not text
@@ -117,7 +119,8 @@ class Texts:
         """The text on each line of a file. In JSON Lines that is a document, and blank lines have none."""
         with source.open() as file:
             for number, line in enumerate(file, 1):
-                source.refuse_nul(line)
+                if "\0" in line:
+                    source.refuse_nul(line)
                 if not source.json_lines:
                     yield number, line
                 # Files that were joined end to end have a BOM at the start of each part.
@@ -131,16 +134,15 @@ class Texts:
         """Parts end with a line if `to_line_ends`, so that no accent or special token lies across two."""
         if source.json_lines:
             for _, text in self.numbered_lines(source):
-                if to_line_ends and text:
+                if text and (to_line_ends or len(text) <= PIECE_CHARACTERS):
                     yield True, text
                 else:
-                    for at in range(0, len(text), PIECE_CHARACTERS):
-                        yield at == 0, text[at : at + PIECE_CHARACTERS]
+                    yield from _sliced(True, text)
             return
         with source.open() as file:
             size = LINES_CHARACTERS if to_line_ends else PIECE_CHARACTERS
             for index, text in enumerate(iter(lambda: file.read(size), "")):
-                yield index == 0, source.refuse_nul(text + file.readline(size) if to_line_ends else text)
+                yield index == 0, source.refuse_nul(_to_line_end(text, file) if to_line_ends else text)
 
     def _document(self, line: str) -> str:
         """The text in a line of JSON Lines. An error's message goes on from the name of the line."""
@@ -164,6 +166,20 @@ class Texts:
         except UnicodeEncodeError:
             raise TextError("holds half of a surrogate pair, which is not a character") from None
         return text.replace("\r\n", "\n")
+
+
+def _sliced(begins: bool, text: str) -> Iterator[Part]:
+    for at in range(0, len(text), PIECE_CHARACTERS):
+        yield begins and at == 0, text[at : at + PIECE_CHARACTERS]
+
+
+def _to_line_end(text: str, file: TextIO) -> str:
+    """`text` and the rest of its line. A very long line is cut, but not inside an end of text."""
+    text += file.readline(LINES_CHARACTERS)
+    for length in range(1, len(END_OF_TEXT)):
+        if text.endswith(END_OF_TEXT[:length]):
+            return text + file.read(len(END_OF_TEXT) - length)
+    return text
 
 
 def pieces(parts: Iterable[Part], separator: str) -> Iterator[str]:

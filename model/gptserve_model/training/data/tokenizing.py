@@ -3,7 +3,7 @@
 import itertools
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,33 +33,51 @@ class Encoder:
     ids: Callable[[Iterable[Part]], Ids]
 
 
-def by_character(parts: Iterable[Part]) -> Encoder:
-    """A token for each character of `parts`. A table gives the ids far faster than the tokenizer would."""
-    characters = _characters(parts)
+class Characters:
+    """Gathers the characters of a text whose accents are composed."""
+
+    def __init__(self) -> None:
+        self._seen = np.zeros(EOS_POINT + 1, bool)
+        self._known_ascii = bytes([ASCII_EOS_POINT])
+
+    def add(self, text: str) -> None:
+        if text.isascii():
+            self._known_ascii += bytes(set(_ascii_points(text).translate(None, self._known_ascii)))
+        else:
+            self._seen[_code_points(text).astype(np.intp)] = True
+
+    def __iter__(self) -> Iterator[str]:
+        self._seen[list(self._known_ascii[1:])] = True
+        return map(chr, np.flatnonzero(self._seen[:-1]))
+
+
+def composed_pieces(parts: Iterable[Part]) -> Iterator[str]:
+    """The pieces of documents that are as they were written, with their accents composed."""
+    return (unicodedata.normalize("NFC", piece) for piece in pieces(parts, END_OF_TEXT))
+
+
+def by_character(characters: Iterable[str], is_composed: bool) -> Encoder:
+    """A token for each of the characters. A table gives the ids far faster than the tokenizer would."""
+    characters = list(characters)
     tokenizer = Tokenizer.from_characters(*characters)
-    table = np.zeros(EOS_POINT + 1, np.uint32)
+    table = np.zeros(EOS_POINT + 1, id_type(tokenizer))
     points = [*map(ord, characters), EOS_POINT]
     table[points] = np.array([tokenizer.id_of(token) for token in [*characters, END_OF_TEXT]])
     ascii_table = np.append(table[:ASCII_EOS_POINT], table[EOS_POINT])
 
-    def look_up(piece: str) -> NDArray[np.uint32]:
-        if piece.isascii():
-            return ascii_table.take(np.frombuffer(_ascii_points(piece), np.uint8))
-        return table.take(_code_points(piece))
+    def ids(parts: Iterable[Part]) -> Ids:
+        for piece in pieces(parts, END_OF_TEXT) if is_composed else composed_pieces(parts):
+            if piece.isascii():
+                yield ascii_table.take(np.frombuffer(_ascii_points(piece), np.uint8))
+            else:
+                yield table.take(_code_points(piece))
 
-    return Encoder(tokenizer, lambda text: map(look_up, pieces(text, END_OF_TEXT)))
+    return Encoder(tokenizer, ids)
 
 
-def _characters(parts: Iterable[Part]) -> list[str]:
-    seen = np.zeros(EOS_POINT + 1, bool)
-    known_ascii = bytes([ASCII_EOS_POINT])
-    for piece in pieces(parts, END_OF_TEXT):
-        if piece.isascii():
-            known_ascii += bytes(set(_ascii_points(piece).translate(None, known_ascii)))
-        else:
-            seen[_code_points(piece).astype(np.intp)] = True
-    seen[list(known_ascii[1:])] = True
-    return [chr(point) for point in np.flatnonzero(seen[:-1])]
+def id_type(tokenizer: Tokenizer) -> type[np.unsignedinteger[Any]]:
+    """The smallest type that a corpus's ids are kept in."""
+    return np.uint16 if max(tokenizer.ids) < 1 << 16 else np.uint32
 
 
 def _ascii_points(text: str) -> bytes:
@@ -67,7 +85,7 @@ def _ascii_points(text: str) -> bytes:
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:
-    documents = unicodedata.normalize("NFC", text).split(END_OF_TEXT)
+    documents = text.split(END_OF_TEXT)
     end = EOS_POINT.to_bytes(4, "little")
     return np.frombuffer(end.join(document.encode("utf-32-le") for document in documents), "<u4")
 
@@ -93,17 +111,19 @@ def by_bpe(read: Reader, vocab_size: int) -> Encoder:
     return by_tokenizer(Tokenizer(inner.to_str()), END_OF_TEXT)
 
 
-def by_tokenizer(tokenizer: Tokenizer, separator: str) -> Encoder:
-    """An existing tokenizer, with `separator` between documents."""
+def by_tokenizer(tokenizer: Tokenizer, separator: str, opening: Sequence[int] = ()) -> Encoder:
+    """An existing tokenizer, with the ids `opening` before the documents and `separator` between them."""
 
     def ids(parts: Iterable[Part]) -> Ids:
         remaining = pieces(parts, separator)
+        before = list(opening)
         while batch := list(itertools.islice(remaining, BATCH_PIECES)):
             try:
                 encoded = tokenizer.encode_parts(batch)
             except TextError as error:
                 raise MissingTokenError(str(error)) from None
-            yield from map(np.array, encoded)
+            yield from map(np.array, [before, *encoded])
+            before = []
 
     return Encoder(tokenizer, ids)
 

@@ -1,14 +1,11 @@
 """The plain text of conversations, from which a vocabulary is made or checked."""
 
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from gptserve_model.storage.files import writing
-from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
+from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training.data import tokenizing
 from gptserve_model.training.data.conversations.dialogue import read_dialogues
-from gptserve_model.training.data.texts import TextFile, open_texts
+from gptserve_model.training.data.texts import TextFile
 from gptserve_model.training.data.token_cache import DEFAULT_VOCAB_SIZE
 from gptserve_model.training.settings import TrainSettings
 
@@ -32,11 +29,10 @@ def characters_in(files: list[TextFile]) -> set[str]:
 
 def new_tokenizer(files: list[TextFile], settings: TrainSettings) -> Tokenizer:
     """The tokenizer that a new model would get for the text of these conversations."""
-    with tempfile.TemporaryDirectory(prefix="gptserve-") as folder:
-        path = Path(folder, "conversations.txt")
-        with writing(path), path.open("w", encoding="utf-8") as file:
-            file.writelines(text.replace("\0", "") + END_OF_TEXT for text in plain_texts(files))
-        with open_texts([path], None, settings.text_field) as texts:
-            if settings.tokenizer == "bpe":
-                return tokenizing.by_bpe(texts, settings.vocab_size or DEFAULT_VOCAB_SIZE)[0]
-            return tokenizing.by_character(texts)[0]
+    if settings.tokenizer == "bpe":
+        vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
+        return tokenizing.by_bpe(lambda: ((True, text) for text in plain_texts(files)), vocab_size).tokenizer
+    characters = tokenizing.Characters()
+    for piece in tokenizing.composed_pieces((True, text) for text in plain_texts(files)):
+        characters.add(piece)
+    return Tokenizer.from_characters(*characters)
