@@ -68,7 +68,9 @@ class Base(BaseModel):
 def location_of(init: str) -> str:
     """A path becomes absolute, and a hub name stays as it is."""
     path = Path(init).expanduser()
-    return str(path.absolute()) if path.exists() else init
+    if path.is_file():  # A link keeps its own name, whose ending may say what kind of file it is.
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if path.exists() else init
 
 
 def _commit_of(location: str) -> str | None:
