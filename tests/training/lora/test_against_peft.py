@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.nn import functional as F
 
 from gptserve.cli import export
 from gptserve_model.loading import load_model
@@ -117,9 +118,11 @@ def assert_same_step(init, folder, rank=4, size=0.1):
     loss, gradients = our_step(init, rank, size, folder)
     base = transformers.AutoModelForCausalLM.from_pretrained(init, dtype=torch.float32)
     theirs = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).eval()
-    expected = theirs(**padded_batch(transformers.AutoTokenizer.from_pretrained(init))).loss
-    expected.backward()
-    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    batch = padded_batch(transformers.AutoTokenizer.from_pretrained(init))
+    output = theirs(**batch)
+    assert loss == pytest.approx(output.loss.item(), rel=1e-5)
+    # Over a real vocabulary, torch's float32 softmax alone would move a gradient by up to 2e-4 of its norm.
+    F.cross_entropy(output.logits[:, :-1].double().flatten(0, 1), batch["labels"][:, 1:].flatten()).backward()
     trained = {name.replace(".default", ""): x for name, x in theirs.named_parameters() if x.requires_grad}
     assert gradients.keys() == trained.keys()
     for name, weight in trained.items():
