@@ -5,9 +5,10 @@ from typing import Literal
 
 from gptserve_model.chat.history import Message
 from gptserve_model.chat.learning import ANSWER, ANSWERED, ASKED, QUESTION
-from gptserve_model.chat.prompts import ChatPrompts, Conversation, Rendered
+from gptserve_model.chat.prompts import ChatPrompts, Conversation, ReasoningState, Rendered
 from gptserve_model.chat.turn_end import turn_end
 from gptserve_model.errors import ChatError
+from gptserve_model.info import ModelInfo
 
 Part = Literal["system", "reasoning", "text"]
 
@@ -22,46 +23,59 @@ class Exchange:
 
 
 class Answers:
-    """Finds each answer in what the template writes. `eos_ids` must include its end of turn."""
+    """Finds each answer in what the template writes. The model's EOS ids must include its end of turn."""
 
-    def __init__(self, prompts: ChatPrompts, eos_ids: tuple[int, ...]) -> None:
+    def __init__(self, prompts: ChatPrompts, model: ModelInfo) -> None:
+        assert model.tokenizer
+        eos_ids = model.defaults.eos_ids
         self._prompts = prompts
+        self._tokenizer = model.tokenizer
         self._eos_ids = frozenset(eos_ids)
         self._end = turn_end(prompts, eos_ids)
 
-    def exchange(self, asked: Conversation, answer: Message) -> Exchange:
-        """The tokens of the prompt for `asked`, and those with which a model would give `answer`."""
-        prompts = self._prompts
-        prompt = prompts.render(asked)
+    def exchange(self, answered: Conversation, prompt: Rendered | None, whole: Rendered | None) -> Exchange:
+        """The tokens of the last message, and of its prompt. Either text is rendered unless it is given."""
+        prompts, asked, answer = self._prompts, before_answer(answered), answered.messages[-1]
+        prompt = prompt or prompts.render(asked)
         prompt_ids = prompts.tokenize(prompt)
         if not prompt_ids:
             raise ChatError("the model's chat template made an empty prompt of them")
-        thought, text = self._thought_and_text(answer)
-        whole = prompts.render(_answered(asked, answer))
+        thought, text = str(answer.get("reasoning_content") or "").strip(), answer["content"].strip()
+        whole = whole or prompts.render(answered)
         said = Rendered(whole.text.removeprefix(prompt.text), whole.escaped.removeprefix(prompt.escaped))
         follows = whole.text.startswith(prompt.text) and whole.escaped.startswith(prompt.escaped)
         if not follows:
             said = self._on_its_own(asked, answer)
-        if prompts.reasoning and (not follows or thought not in said.text):
-            said = self._with_reasoning(said, thought, asked, prompt_ids)
+        if prompts.reasoning:
+            said = self._with_reasoning(said, thought, prompts.reasoning_after(asked, prompt_ids), follows)
+        ids, rest = self._ids_after(prompt, prompt_ids, said)
+        self._check_nothing_follows(answer, ids, rest)
 
         first = asked.messages[0]
         written: dict[Part, bool] = {
             "system": first["role"] != "system" or first["content"].strip() in prompt.text,
-            "reasoning": thought in said.text,
+            "reasoning": self._has_thought(said, thought),
             "text": text in said.text,
         }
         unwritten = [part for part, is_written in written.items() if not is_written]
-        return Exchange(prompt_ids, self._ids_after(prompt, prompt_ids, said), unwritten)
+        return Exchange(prompt_ids, ids, unwritten)
 
-    def _thought_and_text(self, answer: Message) -> tuple[str, str]:
-        """Reasoning is in a field of its own, or between the model's markers at the start of the content."""
-        thought, text = str(answer.get("reasoning_content") or ""), answer.get("content") or ""
+    def with_reasoning_apart(self, answer: Message) -> Message:
+        """Reasoning that was saved within the content moves to its own field, as the server would give it."""
+        markers, content = self._prompts.reasoning, answer["content"].lstrip()
+        if not markers or answer.get("reasoning_content"):
+            return answer
+        thought, closing, text = content.partition(markers.closing)
+        # Where the prompt opens the reasoning, only its closing marker was saved.
+        if not (closing and (thought.startswith(markers.opening) or thought.endswith("\n"))):
+            return answer
+        thought = thought.removeprefix(markers.opening).strip()
+        return answer | {"content": text.lstrip(), "reasoning_content": thought, "thinking": thought}
+
+    def _has_thought(self, said: Rendered, thought: str) -> bool:
+        """Whether the reasoning, if there is any, is written, and before the marker that ends it."""
         markers = self._prompts.reasoning
-        if markers and not thought and markers.closing in text:
-            thought, _, text = text.partition(markers.closing)
-            thought = thought.strip().removeprefix(markers.opening)
-        return thought.strip(), text.strip()
+        return thought in (said.text.rpartition(markers.closing)[0] if markers else said.text)
 
     def _on_its_own(self, asked: Conversation, answer: Message) -> Rendered:
         """The answer after a bare question, for a template that changes a prompt once it is answered."""
@@ -79,19 +93,18 @@ class Answers:
                 return Rendered(text.removeprefix(header), escaped.removeprefix(header))
         raise ChatError("the chat template writes this answer in a way that cannot follow its own prompt")
 
-    def _with_reasoning(self, said: Rendered, thought: str, asked: Conversation, ids: list[int]) -> Rendered:
-        """Many templates cut reasoning out of every answer, although their models must write it."""
+    def _with_reasoning(self, said: Rendered, thought: str, state: ReasoningState, follows: bool) -> Rendered:
+        """Many templates cut reasoning out of every answer, although their models must write and close it."""
         markers = self._prompts.reasoning
         assert markers
-        state = self._prompts.reasoning_after(asked, ids)
-        if state == "possible" and thought in said.text:
+        is_closed = state != "open" or markers.closing in said.text
+        if self._has_thought(said, thought) and is_closed and (follows or state == "possible"):
             return said
         escape = self._prompts.control_tokens.escaped
 
         def rewritten(turn: str, thought: str) -> str:
-            for closing in (markers.closing, escape(markers.closing)):
-                if closing in turn:
-                    turn = turn.partition(closing)[2].lstrip()
+            if markers.closing in turn:
+                turn = turn.partition(markers.closing)[2].lstrip()
             if state == "over":
                 return turn
             opening = "" if state == "open" else f"{markers.opening}\n"
@@ -100,20 +113,36 @@ class Answers:
 
         return Rendered(rewritten(said.text, thought), rewritten(said.escaped, escape(thought)))
 
-    def _ids_after(self, prompt: Rendered, prompt_ids: list[int], said: Rendered) -> list[int]:
-        """The ids of `said`, as far as the token at which the served model stops."""
+    def _ids_after(
+        self, prompt: Rendered, prompt_ids: list[int], said: Rendered
+    ) -> tuple[list[int], list[int]]:
+        """The ids of `said` as far as the token at which the served model stops, and those after it."""
         end, control_ids = self._end, self._prompts.control_tokens.ids
         assert end.token is not None
         ids = self._continuation(prompt, prompt_ids, said)
         for index, id_ in enumerate(ids):
             if id_ in self._eos_ids and id_ in control_ids:
-                return ids[: index + 1]
+                return ids[: index + 1], ids[index + 1 :]
         # The template writes no end, or an ordinary token, which could merge with the answer's last one.
         bare = Rendered(said.text.removesuffix(end.text), said.escaped.removesuffix(end.text))
         ids = self._continuation(prompt, prompt_ids, bare)
         if early := self._eos_ids.intersection(ids):
-            raise ChatError(f"an answer holds the token {min(early)}, at which the served model stops")
-        return [*ids, end.token]
+            stop = self._tokenizer.label(min(early))
+            raise ChatError(f"an answer holds {stop!a}, at which the served model stops")
+        return [*ids, end.token], []
+
+    def _check_nothing_follows(self, answer: Message, ids: list[int], rest: list[int]) -> None:
+        """A few templates end a message between an answer's reasoning, its text and its calls."""
+        unsaid = self._tokenizer.decode(rest)
+        if unsaid in self._end.text:
+            return
+        said = self._tokenizer.decode(ids)
+        names = [call["function"]["name"] for call in answer.get("tool_calls") or ()]
+        if any(part in unsaid and part not in said for part in [answer["content"].strip(), *names]):
+            end = self._tokenizer.label(ids[-1])
+            raise ChatError(
+                f"the chat template writes {end} inside an answer, and the served model stops there"
+            )
 
     def _continuation(self, prompt: Rendered, prompt_ids: list[int], said: Rendered) -> list[int]:
         """A model cannot take back the prompt's last token, so an answer that merges with it starts anew."""
@@ -121,6 +150,11 @@ class Answers:
         if ids[: len(prompt_ids)] == prompt_ids:
             return ids[len(prompt_ids) :]
         return self._prompts.tokenize(said)
+
+
+def before_answer(answered: Conversation) -> Conversation:
+    """The request to which the last message is the answer."""
+    return Conversation(answered.messages[:-1], answered.variables, tools=answered.tools)
 
 
 def _answered(asked: Conversation, answer: Message) -> Conversation:

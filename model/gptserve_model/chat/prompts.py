@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Literal
 
 from gptserve_model.chat.control_tokens import ControlTokens
@@ -82,20 +83,39 @@ class ChatPrompts:
                 f"{self._model.name} has no chat template; "
                 "give it one with --chat-template, or send a prompt to /v1/completions"
             )
+        texts = list(map(self._render, self._forms(conversation)))
+        return Rendered(texts[0], texts[-1])
+
+    def render_batch(self, conversations: list[Conversation]) -> list[Rendered | None]:
+        """Many prompts of whole messages at once. Where there is none, `render` gives it or the reason."""
+        groups = []
+        for conversation in conversations:
+            try:
+                groups.append(list(map(self._variables, self._forms(conversation))))
+            except ChatError:
+                groups.append([])
+        texts = iter(self._template.render_batch([variables for group in groups for variables in group]))
+        results: list[Rendered | None] = []
+        for group in groups:
+            own = list(islice(texts, len(group)))
+            results.append(Rendered(own[0], own[-1]) if own and own[0] and own[-1] else None)
+        return results
+
+    def tokenize(self, rendered: Rendered) -> list[int]:
+        return self.control_tokens.encode(rendered.text, rendered.escaped)
+
+    def _forms(self, conversation: Conversation) -> list[Conversation]:
+        """The conversation as the template takes it, and then with placeholders if it needs any."""
         given = adapted = conversation
         if given.tools or uses_tools(given.messages):
             # JSON text can spell any character as an escape, so it is read before it is looked through.
             given = replace(given, messages=list(map(with_arguments_read, given.messages)))
             messages, tools = self.tool_use.adapt(given.messages, given.tools)
             adapted = replace(given, messages=messages, tools=tools)
-        text = self._render(adapted)
         escaped = self._escaped(given)
         if escaped == given:  # Nothing in it could begin a control token.
-            return Rendered(text, text)
-        return Rendered(text, self._render(escaped if adapted is given else self._escaped(adapted)))
-
-    def tokenize(self, rendered: Rendered) -> list[int]:
-        return self.control_tokens.encode(rendered.text, rendered.escaped)
+            return [adapted]
+        return [adapted, escaped if adapted is given else self._escaped(adapted)]
 
     @cached_property
     def tool_use(self) -> TemplateTools | DefaultTools:

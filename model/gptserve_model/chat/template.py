@@ -36,19 +36,28 @@ class ChatTemplate:
         self._worker: _Worker | None = None
 
     def render(self, variables: dict[str, Any]) -> str:
-        """The text that the template writes. A process that died or timed out is replaced."""
-        with self._lock:
-            if not (self._worker and self._worker.alive):
-                self._worker = _Worker(self.source, self._today)
-            # If Ctrl-C interrupts this, the worker is dropped, or its late text would go to the next chat.
-            worker, self._worker = self._worker, None
-            result = worker.render(variables)
-            self._worker = worker
+        """The text that the template writes."""
+        (result,) = self._results([variables])
         if "refusal" in result:
             raise RefusedError(f"the model's chat template refused them: {result['refusal']}")
         if "error" in result:
             raise ChatError(f"the model's chat template {result['error']}")
         return result["text"]
+
+    def render_batch(self, batch: list[dict[str, Any]]) -> list[str | None]:
+        """Many texts for one trip to the process. Where there is none, `render` says why or has more time."""
+        return [result.get("text") for result in self._results(batch)]
+
+    def _results(self, batch: list[dict[str, Any]]) -> list[dict[str, str]]:
+        """A process that died or timed out is replaced."""
+        with self._lock:
+            if not (self._worker and self._worker.alive):
+                self._worker = _Worker(self.source, self._today)
+            # If Ctrl-C interrupts this, the worker is dropped, or its late text would go to the next chat.
+            worker, self._worker = self._worker, None
+            results = worker.render(batch)
+            self._worker = worker
+        return results
 
 
 class _Worker:
@@ -76,18 +85,18 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def render(self, variables: dict[str, Any]) -> dict[str, str]:
-        """Send the variables, and wait for the `text`, a `refusal` or an `error`."""
+    def render(self, batch: list[dict[str, Any]]) -> list[dict[str, str]]:
+        """Send the variables of each rendering, and wait for its `text`, a `refusal` or an `error`."""
         assert self._process.stdout
-        self._send(variables)
+        self._send(batch)
         line = self._process.stdout.readline()
         if not line.endswith(b"\n"):
             self._end()
-            return {"error": f"did not finish within {RENDER_TIMEOUT_SECONDS:g} s"}
-        result: dict[str, str] = json.loads(line)
-        return result
+            return [{"error": f"did not finish within {RENDER_TIMEOUT_SECONDS:g} s"}] * len(batch)
+        results: list[dict[str, str]] = json.loads(line)
+        return results
 
-    def _send(self, value: dict[str, Any]) -> None:
+    def _send(self, value: object) -> None:
         assert self._process.stdin
         with suppress(OSError):  # The worker has ended, which reading its answer will show.
             self._process.stdin.write(json.dumps(value).encode() + b"\n")

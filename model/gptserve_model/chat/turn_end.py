@@ -18,10 +18,13 @@ class TurnEnd:
 
 def turn_end(prompts: ChatPrompts, eos_ids: tuple[int, ...]) -> TurnEnd:
     """A token that follows every answer is best, since some templates add an EOS to the last one alone."""
-    last, middle = (
-        prompts.render(Conversation([ASKED, ANSWERED, *more], add_generation_prompt=False)).text
-        for more in ([], [ASKED])
-    )
+    try:
+        last, middle = (
+            prompts.render(Conversation([ASKED, ANSWERED, *more], add_generation_prompt=False)).text
+            for more in ([], [ASKED])
+        )
+    except ChatError as error:
+        raise ChatError(f"plain questions and answers cannot be rendered: {error}") from None
     if ANSWER not in last:
         raise ChatError("the chat template does not write the assistant's messages")
     last = last.partition(ANSWER)[2]

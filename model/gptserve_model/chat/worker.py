@@ -1,7 +1,8 @@
 """The process that renders one chat template. It is run as a script, and imports nothing of gptserve.
 
-The first line of its input is the template, its limits and any fixed date. Each later line holds the
-variables of one rendering, and is answered by a line with the `text`, a `refusal` or an `error`, as JSON.
+The first line of its input is the template, its limits and any fixed date. Each later line lists the
+variables of some renderings, which share the limits. It is answered by a line that has the `text`, a
+`refusal` or an `error` for each. All of them are JSON.
 """
 
 import faulthandler
@@ -55,17 +56,17 @@ def compiled(source: str, today: str | None) -> Template:
     return sandbox.from_string(source, helpers)
 
 
-def answer(source: str, today: str | None, line: bytes, extra_characters: int) -> dict[str, str]:
-    """Render with the variables in `line`. An error is a phrase that goes after "the template"."""
+def answer(source: str, today: str | None, variables: dict[str, Any], room: int) -> dict[str, str]:
+    """Render at most `room` characters. An error is a phrase that goes after "the template"."""
     try:
-        text = compiled(source, today).render(json.loads(line))
+        text = compiled(source, today).render(variables)
     except MemoryError:
         return {"error": "needs too much memory"}
     except TemplateSyntaxError as error:
         return {"error": f"is not valid Jinja: line {error.lineno}: {error.message!s:.500}"}
     except Exception as error:  # A template can raise anything.
         return {"refusal": f"{error!s:.500}"}
-    if len(text) > 2 * len(line) + extra_characters:
+    if len(text) > room:
         return {"error": f"wrote {len(text)} characters, which is far more than it was given"}
     return {"text": text}
 
@@ -82,9 +83,13 @@ def main() -> None:
     for line in sys.stdin.buffer:
         # This watchdog needs no GIL, so it also ends a single long operation, such as a huge power.
         faulthandler.dump_traceback_later(setup["seconds"], exit=True, file=nowhere)
-        result = answer(setup["template"], setup["today"], line, setup["extra_characters"])
+        room = 2 * len(line) + setup["extra_characters"]
+        results = []
+        for variables in json.loads(line):
+            results.append(answer(setup["template"], setup["today"], variables, room))
+            room -= len(results[-1].get("text", ""))
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(result), flush=True)
+        print(json.dumps(results), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """The model and the corpus of a run that is taught conversations."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -22,30 +20,22 @@ from gptserve_model.training.data.conversations.tuned_model import ready_to_chat
 from gptserve_model.training.data.corpus import own_defaults
 from gptserve_model.training.data.given_tokenizer import given_tokenizer
 from gptserve_model.training.data.sources import Sources
-from gptserve_model.training.data.texts import is_pipe, open_texts
+from gptserve_model.training.data.texts import Texts
 from gptserve_model.training.new_model import new_model
 from gptserve_model.training.settings import TrainSettings
 
 MIN_NEW_CONTEXT = 256  # Set by hand, so that a model of very short conversations can hold a few turns more.
 
 
-@contextmanager
 def conversation_files(
-    sources: Sources, settings: TrainSettings, is_chat_model: bool = False
-) -> Iterator[ConversationFiles | None]:
+    sources: Sources, opened: Texts, settings: TrainSettings, is_chat_model: bool = False
+) -> ConversationFiles | None:
     """The run's files, or None if they hold plain text."""
-    paths = sources.files + sources.validation_files
-    if any(map(is_pipe, paths)) and settings.read_as != "conversations":
-        yield None
-        return
-    with open_texts(paths, settings.encoding, settings.text_field) as texts:
-        count = len(sources.files)
-        if holds_conversations(texts.files, settings, is_chat_model):
-            yield ConversationFiles(sources.name, texts.files[:count], texts.files[count:])
-            return
+    if holds_conversations(opened.files, settings, is_chat_model):
+        return ConversationFiles.of(sources, opened)
     if settings.chat_template:
         raise GptserveError(f"--chat-template is for conversations, and {sources.name} is read as plain text")
-    yield None
+    return None
 
 
 def tuned_for_chat(

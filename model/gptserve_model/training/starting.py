@@ -10,9 +10,9 @@ from gptserve_model.importing.settings import flag
 from gptserve_model.loading import load_without_options
 from gptserve_model.model import Model
 from gptserve_model.training.chat_runs import conversation_files, new_for_chat, tuned_for_chat
-from gptserve_model.training.data.conversations.corpus import ConversationCorpus
+from gptserve_model.training.data.conversations.corpus import ConversationCorpus, ConversationFiles
 from gptserve_model.training.data.corpus import Corpus
-from gptserve_model.training.data.sources import Sources
+from gptserve_model.training.data.sources import Sources, open_sources
 from gptserve_model.training.limits import check_step_fits
 from gptserve_model.training.lora.attaching import adapter_for, check_lora_options
 from gptserve_model.training.lora.base import Base
@@ -56,19 +56,19 @@ def begin(
 
 
 def _tuned(sources: Sources, settings: TrainSettings, model: Model) -> tuple[Model, AnyCorpus]:
-    with conversation_files(sources, settings, bool(model.defaults.chat_template)) as files:
-        if files:
+    with open_sources(sources, settings) as opened:
+        if files := conversation_files(sources, opened, settings, bool(model.defaults.chat_template)):
             return tuned_for_chat(files, settings, model)
-        return model, Corpus(sources, settings, model.info)
+        return model, Corpus(sources, settings, model.info, opened)
 
 
 def _new(
     sources: Sources, settings: TrainSettings, name: str, device: torch.device
 ) -> tuple[Model, AnyCorpus]:
-    with conversation_files(sources, settings) as files:
-        if files:
+    with open_sources(sources, settings) as opened:
+        if files := conversation_files(sources, opened, settings):
             return new_for_chat(files, settings, name, device)
-        corpus = Corpus(sources, settings)
+        corpus = Corpus(sources, settings, opened=opened)
     return new_model(name, settings, corpus, device, corpus.defaults), corpus
 
 
@@ -78,9 +78,8 @@ def _corpus_again(sources: Sources, state: State) -> AnyCorpus:
     if today is None:
         has_given_tokenizer = settings.init or settings.named_tokenizer
         return Corpus(sources, settings, state.model.info if has_given_tokenizer else None)
-    with conversation_files(sources, settings.model_copy(update={"read_as": "conversations"})) as files:
-        assert files
-        return ConversationCorpus(files, settings, state.model.info, today)
+    with open_sources(sources, settings) as opened:
+        return ConversationCorpus(ConversationFiles.of(sources, opened), settings, state.model.info, today)
 
 
 def resume(

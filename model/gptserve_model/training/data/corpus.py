@@ -2,6 +2,8 @@
 
 import logging
 import unicodedata
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +17,9 @@ from gptserve_model.errors import TextError
 from gptserve_model.info import ModelInfo
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from gptserve_model.training.data.given_tokenizer import given_tokenizer
-from gptserve_model.training.data.sources import Sources, counted
+from gptserve_model.training.data.sources import Sources, counted, open_sources
 from gptserve_model.training.data.splitting import MAX_VALIDATION_TOKENS
-from gptserve_model.training.data.texts import open_texts
+from gptserve_model.training.data.texts import Texts
 from gptserve_model.training.data.token_cache import Tokens, cached_tokens
 from gptserve_model.training.settings import TrainSettings
 
@@ -30,13 +32,18 @@ THINNED_RUNS = 64  # Set by hand: enough to cover a file, and few enough that th
 class Corpus:
     """The tokens of a run's text, and the order in which it reads them."""
 
-    def __init__(self, sources: Sources, settings: TrainSettings, base: ModelInfo | None = None) -> None:
-        """With `base`, that model's tokenizer is used."""
+    def __init__(
+        self,
+        sources: Sources,
+        settings: TrainSettings,
+        base: ModelInfo | None = None,
+        opened: Texts | None = None,
+    ) -> None:
+        """With `base`, that model's tokenizer is used. A caller that has `opened` the sources gives them."""
         given = given_tokenizer(settings, base)
-        with (
-            open_texts(sources.files, settings.encoding, settings.text_field) as texts,
-            open_texts(sources.validation_files, settings.encoding, settings.text_field) as validation,
-        ):
+        with nullcontext(opened) if opened else open_sources(sources, settings) as both:
+            texts = replace(both, files=both.files[: len(sources.files)])
+            validation = replace(both, files=both.files[len(sources.files) :])
             tokens = cached_tokens(sources.name, texts, validation, settings, given)
         self.name = sources.name
         self.tokenizer = tokens.tokenizer

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from gptserve_model.errors import TextError
 from gptserve_model.training.data import file_kinds
 from gptserve_model.training.data.compression import unpacked_name
+from gptserve_model.training.data.conversations.recognising import is_json, may_hold_conversations
 from gptserve_model.training.data.file_kinds import LOG_SUFFIX, NOT_UTF8, PROSE_SUFFIXES, SECRET, is_prose
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ DEPENDENCIES, IGNORED, RUN_LOG, NOT_PROSE = (
 )
 # Set by hand. A few stray files may be left out, but more show that the text needs --encoding.
 MAX_UNDECODED_SHARE = 0.05
+NOT_CONVERSATIONS = "not conversations"
+ABOUT_NAME = re.compile(r"(readme|licen[cs]e|notice|citation)\b", re.IGNORECASE)
 NAMED_FILES = 5  # The log names so many files for each reason.
 
 
@@ -85,6 +88,7 @@ def _list_text(root: Path, has_encoding: bool) -> Listing:
             listing.leave_out(lambda path: _fault(path) if is_prose(path) else None)
         _take_back_undecoded(listing, has_encoding)
         _take_back_json(listing)
+        _keep_to_conversations(listing)
         if listing.files or IGNORED not in listing.left_out:
             break
     return listing
@@ -109,6 +113,26 @@ def _take_back_json(listing: Listing) -> None:
     data = listing.left_out.get(file_kinds.DATA, [])
     if not listing.files and data and all(unpacked_name(path).suffix.lower() == ".json" for path in data):
         listing.files = listing.left_out.pop(file_kinds.DATA)
+
+
+def _keep_to_conversations(listing: Listing) -> None:
+    """A set of conversations may be in .json files, and what describes it is no part of it."""
+    if not all(is_json(path) or ABOUT_NAME.match(path.name) for path in listing.files):
+        return
+    data = listing.left_out.get(file_kinds.DATA, [])
+    talks = {path for path in filter(is_json, listing.files + data) if may_hold_conversations(path)}
+    if not talks:
+        return
+    listing.files += [path for path in data if path in talks]
+    data[:] = [path for path in data if path not in talks]
+    if not data:
+        listing.left_out.pop(file_kinds.DATA, None)
+    # JSON Lines of another kind stay in, so that the run refuses the mixture and loses nothing.
+    listing.leave_out(lambda path: None if path in talks or _is_json_lines(path) else NOT_CONVERSATIONS)
+
+
+def _is_json_lines(path: Path) -> bool:
+    return unpacked_name(path).suffix.lower() in file_kinds.JSON_LINES
 
 
 def _some_of(paths: list[Path], root: Path) -> str:

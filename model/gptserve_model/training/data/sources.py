@@ -1,12 +1,14 @@
 """Finds the text files that the user's files and folders stand for."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gptserve_model.storage.outputs import same_file
 from gptserve_model.training.data.folders import RUN_LOG, list_folder
 from gptserve_model.training.data.given_tokenizer import tokenizer_files
+from gptserve_model.training.data.texts import Texts, open_texts
 from gptserve_model.training.settings import TrainSettings
 
 
@@ -47,6 +49,11 @@ def find_sources(given: Iterable[Path], settings: TrainSettings | None = None) -
             ]
             sources.logs += listing.left_out.get(RUN_LOG, [])
     return sources
+
+
+def open_sources(sources: Sources, settings: TrainSettings) -> AbstractContextManager[Texts]:
+    """The training files, and then the validation files. A pipe can be opened only once."""
+    return open_texts(sources.files + sources.validation_files, settings.encoding, settings.text_field)
 
 
 def counted(count: int, noun: str) -> str:

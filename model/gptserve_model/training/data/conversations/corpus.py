@@ -15,7 +15,8 @@ from gptserve_model.training.data.conversations.dialogue import naming
 from gptserve_model.training.data.conversations.holding_out import split_conversations
 from gptserve_model.training.data.conversations.rendering import Renderer
 from gptserve_model.training.data.conversations.store import Conversations, Store, write_store
-from gptserve_model.training.data.texts import TextFile
+from gptserve_model.training.data.sources import Sources
+from gptserve_model.training.data.texts import TextFile, Texts
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,11 @@ class ConversationFiles:
     name: str  # Messages call them this.
     training: list[TextFile]
     validation: list[TextFile]
+
+    @classmethod
+    def of(cls, sources: Sources, opened: Texts) -> "ConversationFiles":
+        count = len(sources.files)
+        return cls(sources.name, opened.files[:count], opened.files[count:])
 
 
 class ConversationCorpus:

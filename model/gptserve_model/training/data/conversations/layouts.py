@@ -18,6 +18,7 @@ ROLES = {alias: role for role, aliases in ROLE_ALIASES.items() for alias in alia
 TURN_LISTS = ("messages", "conversations", "conversation")
 ALPACA_ANSWERS = ("output", "response")
 COMPLETIONS = ("completion", "response")
+LEARNING_SWITCHES = ("train", "training", "loss")  # Other trainers have these in place of a weight.
 LAYOUTS = "messages, conversations, instruction with output, or prompt with completion"
 
 
@@ -126,6 +127,8 @@ def _turn(turn: Any) -> Fields:
         fields["tool_calls"] = [
             {"function": call} for call in (calls if isinstance(calls, list) else [calls])
         ]
+    if any(fields.get(name) is False for name in LEARNING_SWITCHES):
+        fields["weight"] = 0
     content = fields.get("content")
     if ROLES[alias] == "tool" and not isinstance(content, str | None) and not _is_parts(content):
         fields["content"] = json.dumps(content, ensure_ascii=False)  # A result is often kept as data.

@@ -3,18 +3,20 @@
 import logging
 import re
 from contextlib import closing
+from pathlib import Path
 from typing import Literal
 
 from gptserve_model.errors import TextError
-from gptserve_model.training.data.conversations.layouts import is_conversation
+from gptserve_model.training.data.compression import unpacked_name
+from gptserve_model.training.data.conversations.layouts import LAYOUTS, is_conversation
 from gptserve_model.training.data.conversations.records import read_records
+from gptserve_model.training.data.file_kinds import JSON_LINES
 from gptserve_model.training.data.texts import TextFile
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["empty", "text", "conversations", "both"]
-JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 START_CHARACTERS = 4096  # Set by hand, to reach past an id and other short fields.
 OPENS_RECORD = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
 LAYOUT_FIELD = re.compile(r"""["'](messages|conversations|instruction|completion)["']\s*:""")
@@ -33,6 +35,8 @@ def holds_conversations(files: list[TextFile], settings: TrainSettings, is_chat_
             "and a run takes one kind; name only one of them, or train on the text first and give that "
             "model as --init"
         )
+    if "text" in first and (is_chat_model or settings.lora):
+        _warn_of_raw_json(first["text"])
     if "both" not in first or "conversations" in first or "text" in first:
         return "conversations" in first
     for_chat = is_chat_model or settings.lora or settings.chat_template
@@ -45,9 +49,26 @@ def holds_conversations(files: list[TextFile], settings: TrainSettings, is_chat_
     return chosen
 
 
+def _warn_of_raw_json(file: TextFile) -> None:
+    if is_json(file.name) and not file.json_lines:
+        log.warning("%s is learnt as raw text, since its first record has no %s.", file.name, LAYOUTS)
+
+
+def may_hold_conversations(path: Path) -> bool:
+    """For a file of a folder. One that cannot be read may, and reading it will then give the cause."""
+    try:
+        return _kind_of(TextFile(path, path, None, False), "") == "conversations"
+    except TextError:
+        return True
+
+
+def is_json(path: Path) -> bool:
+    return unpacked_name(path).suffix.lower() in (".json", *JSON_LINES)
+
+
 def _kind_of(file: TextFile, text_field: str) -> Kind:
     is_piped = file.path != file.name
-    if not (is_piped or JSON_SUFFIXES.intersection(map(str.lower, file.name.suffixes[-2:]))):
+    if not (is_piped or is_json(file.name)):
         return "text" if file.path.stat().st_size else "empty"
     with file.open() as text:
         start = text.read(START_CHARACTERS)

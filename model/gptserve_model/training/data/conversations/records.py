@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from gptserve_model.errors import TextError
-from gptserve_model.storage.files import refuse_binary
-from gptserve_model.training.data.texts import ENCODING_ADVICE, PIECE_CHARACTERS, TextFile
+from gptserve_model.training.data.texts import PIECE_CHARACTERS, TextFile
 
 # Files that were joined end to end have a BOM at the start of each part.
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -45,7 +44,9 @@ def _items(reader: "_Reader", file: TextFile) -> Iterator[Record]:
         yield reader.record(where)
         if reader.peek() == ",":
             reader.skip()
-        elif reader.peek() not in ("]", ""):
+        elif not reader.peek():
+            raise TextError(f"{where} is the last, and the array is not closed, so the file may be cut short")
+        elif reader.peek() != "]":
             raise TextError(f"{where} is followed by neither a comma nor the end of the array")
     reader.skip()
 
@@ -55,7 +56,7 @@ class _Reader:
 
     def __init__(self, text: TextIO, file: TextFile) -> None:
         self.line = 1
-        self._text, self._name = text, file.name
+        self._text, self._file = text, file
         self._window, self._at = "", 0
         self._decoder = json.JSONDecoder()
 
@@ -95,6 +96,6 @@ class _Reader:
         """Doubling the window keeps the time to read a long value linear."""
         more = self._text.read(max(PIECE_CHARACTERS, len(self._window) - self._at))
         if more:
-            self._window = self._window[self._at :] + refuse_binary(more, self._name, ENCODING_ADVICE)
+            self._window = self._window[self._at :] + self._file.refuse_nul(more)
             self._at = 0
         return bool(more)

@@ -1,18 +1,24 @@
 """Makes the examples of a conversation: each answer, after the very prompt that the server would make."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import date
+from itertools import accumulate, islice
 
 import numpy as np
 
-from gptserve_model.chat.answers import Answers
+from gptserve_model.chat.answers import Answers, before_answer
 from gptserve_model.chat.history import Message, TemplateTools, uses_tools
 from gptserve_model.chat.prompts import ChatPrompts, Conversation
 from gptserve_model.info import ModelInfo
-from gptserve_model.training.data.conversations.dialogue import Dialogue
+from gptserve_model.training.data.conversations.dialogue import Dialogue, naming
 from gptserve_model.training.data.conversations.omissions import Kind
 from gptserve_model.training.data.conversations.segments import SegmentTokenizer
 from gptserve_model.training.data.examples import Example
+
+# Set by hand. A batch hides the cost of a call, and takes a small part of the template's time limit.
+BATCH_ANSWERS, BATCH_CHARACTERS = 256, 1 << 19
+LIKELY_TOKEN_CHARACTERS = 6  # English has about 4. An answer beyond this is rendered only if it is reached.
 
 
 @dataclass
@@ -21,7 +27,7 @@ class Rendering:
 
     examples: list[Example] = field(default_factory=list)
     omitted: set[Kind] = field(default_factory=set)
-    excess_length: int = 0  # This is the length of the first example that did not fit.
+    excess_length: int = 0  # If even the first answer does not fit, this is its example's length.
 
     def add(self, prompt: list[int], answer: list[int]) -> None:
         """The last example grows, unless the template or the tokenizer has rewritten what it holds."""
@@ -33,40 +39,96 @@ class Rendering:
         self.examples.append(Example(ids, has_loss))
 
 
+@dataclass
+class _Plan:
+    """A conversation whose answers are about to be rendered."""
+
+    where: str
+    dialogue: Dialogue
+    whole: Conversation
+    answers: dict[int, Message] = field(default_factory=dict)  # These are to be learnt, by their places.
+    omitted: set[Kind] = field(default_factory=set)
+
+    def up_to(self, place: int) -> Conversation:
+        messages = [*self.whole.messages[:place], self.answers[place]]
+        return Conversation(
+            messages, self.whole.variables, add_generation_prompt=False, tools=self.whole.tools
+        )
+
+
 class Renderer:
     """Renders conversations for one model, into examples of at most `context` tokens."""
 
     def __init__(self, model: ModelInfo, context: int, today: date) -> None:
         assert model.tokenizer
-        tokenizer = SegmentTokenizer(model.tokenizer.definition)
-        self._prompts = ChatPrompts(replace(model, tokenizer=tokenizer), today)
-        self._answers = Answers(self._prompts, model.defaults.eos_ids)
+        self._tokenizer = SegmentTokenizer(model.tokenizer.definition)
+        self._prompts = ChatPrompts(replace(model, tokenizer=self._tokenizer), today)
+        self._answers = Answers(self._prompts, model)
         self._context = context
 
-    def render(self, dialogue: Dialogue) -> Rendering:
+    def render(self, dialogues: Iterable[tuple[str, Dialogue]]) -> Iterator[tuple[str, Dialogue, Rendering]]:
+        """Each conversation with its place and its examples.
+
+        They go through the template's process and the tokenizer in batches, since a call to either costs
+        more than a short conversation does.
+        """
+        plans: list[_Plan] = []
+        ahead: dict[tuple[int, int], Conversation] = {}
+        characters = 0
+        for where, dialogue in dialogues:
+            with naming(where):
+                plan = self._plan(where, dialogue)
+            lengths = list(accumulate(len(message["content"]) for message in plan.whole.messages))
+            for place in islice(plan.answers, BATCH_ANSWERS):
+                if lengths[place] <= LIKELY_TOKEN_CHARACTERS * self._context:
+                    ahead[len(plans), place] = plan.up_to(place)
+                    characters += lengths[place]
+            plans.append(plan)
+            characters += sum(lengths[-1:])
+            if max(len(plans), len(ahead)) >= BATCH_ANSWERS or characters >= BATCH_CHARACTERS:
+                yield from self._render_batch(plans, ahead)
+                plans, ahead, characters = [], {}, 0
+        yield from self._render_batch(plans, ahead)
+
+    def _plan(self, where: str, dialogue: Dialogue) -> _Plan:
+        turns = self._turns(dialogue)
         tools = [tool.for_template() for tool in dialogue.tools]
-        start = Conversation([], dialogue.variables(self._prompts), tools=tools)
-        rendering = Rendering()
-        history: list[Message] = []
-        for message, is_learnt in self._turns(dialogue):
-            if is_learnt and not history:
-                rendering.omitted.add("unasked")
+        messages = [message for message, _ in turns]
+        plan = _Plan(where, dialogue, Conversation(messages, dialogue.variables(self._prompts), tools=tools))
+        for place, (message, is_learnt) in enumerate(turns):
+            if is_learnt and not place:
+                plan.omitted.add("unasked")
             elif is_learnt and _is_empty(message):
-                rendering.omitted.add("empty")
+                plan.omitted.add("empty")
             elif is_learnt:
-                exchange = self._answers.exchange(replace(start, messages=list(history)), message)
+                plan.answers[place] = self._answers.with_reasoning_apart(message)
+        if not plan.answers:
+            plan.omitted = plan.omitted or {"no_answer"}
+        elif messages[-1]["role"] != "assistant":
+            plan.omitted.add("unanswered")
+        return plan
+
+    def _render_batch(
+        self, plans: list[_Plan], ahead: dict[tuple[int, int], Conversation]
+    ) -> Iterator[tuple[str, Dialogue, Rendering]]:
+        """`ahead` has the answers that are likely to fit, by the number of their plan and their place."""
+        prompts = self._prompts.render_batch(list(map(before_answer, ahead.values())))
+        wholes = self._prompts.render_batch(list(ahead.values()))
+        self._tokenizer.prepare([rendered.text for rendered in prompts + wholes if rendered])
+        ready = dict(zip(ahead, zip(prompts, wholes, strict=True), strict=True))
+        for number, plan in enumerate(plans):
+            rendering = Rendering(omitted=plan.omitted)
+            for place in plan.answers:
+                with naming(plan.where):
+                    prompt, whole = ready.get((number, place), (None, None))
+                    exchange = self._answers.exchange(plan.up_to(place), prompt, whole)
                 if (length := len(exchange.prompt) + len(exchange.answer)) > self._context:
                     rendering.omitted.add("shortened" if rendering.examples else "too_long")
-                    rendering.excess_length = length
-                    return rendering
+                    rendering.excess_length = 0 if rendering.examples else length
+                    break
                 rendering.omitted.update(exchange.unwritten)
                 rendering.add(exchange.prompt, exchange.answer)
-            history.append(message)
-        if not rendering.examples:
-            rendering.omitted = rendering.omitted or {"no_answer"}
-        elif history[-1]["role"] != "assistant":
-            rendering.omitted.add("unanswered")
-        return rendering
+            yield plan.where, plan.dialogue, rendering
 
     def _turns(self, dialogue: Dialogue) -> list[tuple[Message, bool]]:
         """Each message as the model would meet or write it, and whether it is an answer to learn."""
@@ -79,7 +141,7 @@ class Renderer:
             if message["role"] == "assistant":  # A call that got a turn of its own has the weight before it.
                 weight = message.get("weight", weight)
             message.pop("weight", None)
-            turns.append((message, message["role"] == "assistant" and bool(weight)))
+            turns.append(({"content": ""} | message, message["role"] == "assistant" and bool(weight)))
         return turns
 
 

@@ -1,11 +1,10 @@
 """A tokenizer that does not tokenize a conversation's earlier turns again for each of its answers."""
 
 import re
-from functools import lru_cache
+from contextlib import suppress
 
+from gptserve_model.errors import TextError
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-
-REMEMBERED_SEGMENTS = 256  # Set by hand, to hold the turns of a long conversation.
 
 
 class SegmentTokenizer(Tokenizer):
@@ -25,16 +24,22 @@ class SegmentTokenizer(Tokenizer):
         takers = [token.content for token in self.added.values() if token.lstrip]
         names = [name for name in names if not any(taker.startswith(name) for taker in takers)]
         self._boundary = re.compile(f"(?={'|'.join(map(re.escape, names))})" if names else "(?!)")
-        self._segment_ids = lru_cache(REMEMBERED_SEGMENTS)(self._encode_segment)
+        self._known: dict[str, list[int]] = {}
+
+    def prepare(self, texts: list[str]) -> None:
+        """Tokenize the segments of these texts together, on every core, and forget all earlier ones."""
+        segments = list({segment for text in texts for segment in self._boundary.split(text)})
+        self._known = {}
+        with suppress(TextError):  # It is raised again for the conversation that has the fault.
+            self._known = dict(zip(segments, super().encode_parts(segments), strict=True))
 
     def encode_parts(self, texts: list[str]) -> list[list[int]]:
         return list(map(self._encode_text, texts))
 
     def _encode_text(self, text: str) -> list[int]:
         ids: list[int] = []
-        for segment in filter(None, self._boundary.split(text)):
-            ids += self._segment_ids(segment)
+        for segment in self._boundary.split(text):
+            if segment not in self._known:
+                (self._known[segment],) = super().encode_parts([segment])
+            ids += self._known[segment]
         return ids
-
-    def _encode_segment(self, segment: str) -> list[int]:
-        return super().encode_parts([segment])[0]

@@ -1,7 +1,7 @@
 """The examples of many conversations, in files that are written as a stream and read through a mapping."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, overload
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptserve_model.progress import working
-from gptserve_model.training.data.conversations.dialogue import Dialogue, naming, read_dialogues
+from gptserve_model.training.data.conversations.dialogue import Dialogue, read_dialogues
 from gptserve_model.training.data.conversations.omissions import Omissions
 from gptserve_model.training.data.conversations.rendering import Renderer
 from gptserve_model.training.data.examples import Example
@@ -40,9 +40,12 @@ def write_store(
         advance = stack.enter_context(working("Rendering the conversations", omissions.conversations))
         out = {name: stack.enter_context(create(name)) for name in ARRAYS}
         token_count = example_count = 0
-        for is_validation, where, dialogue in _dialogues(files, validation):
-            with naming(where):
-                rendering = renderer.render(dialogue)
+        renderings = (
+            (group is validation, *one)
+            for group in (files, validation)
+            for one in renderer.render(read_dialogues(group))
+        )
+        for is_validation, where, dialogue, rendering in renderings:
             for kind in rendering.omitted:
                 omissions.add(kind, where)
             omissions.needed_context = max(omissions.needed_context, rendering.excess_length)
@@ -59,12 +62,6 @@ def write_store(
             advance()
     with create("omissions.json") as file:
         file.write(json.dumps(omissions.model_dump()).encode())
-
-
-def _dialogues(files: list[TextFile], validation: list[TextFile]) -> Iterator[tuple[bool, str, Dialogue]]:
-    for is_validation, group in ((False, files), (True, validation)):
-        for where, dialogue in read_dialogues(group):
-            yield is_validation, where, dialogue
 
 
 def _digests(dialogue: Dialogue) -> tuple[int, int]:
