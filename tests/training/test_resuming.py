@@ -109,6 +109,18 @@ def test_training_state_format_1_still_resumes(text_file):
 
 
 @pytest.mark.usefixtures("brief_reports")
+@pytest.mark.parametrize(
+    ("version", "options", "loss"),
+    [(2, {}, 5.5958), (3, {"init": str(DATA / "format-1.safetensors")}, 5.7268)],
+)
+def test_later_formats_of_training_state_still_resume(version, options, loss, text_file):
+    shutil.copy(DATA / f"format-{version}.resume", text_file.with_suffix(".resume"))
+    _, result, reports = run(text_file, resume=True, shape={"device": "cpu"} | options)
+    assert (reports[0].step, result.step) == (11, 20)
+    assert reports[0].loss == pytest.approx(loss, abs=1e-3)
+
+
+@pytest.mark.usefixtures("brief_reports")
 def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_files(text_file, monkeypatch):
     calls, loss = iter(range(1, 99)), stepping.LossModule.forward
     with monkeypatch.context() as patch:

@@ -20,13 +20,14 @@ from gptserve_model.loading import load_model
 from gptserve_model.storage.files import WriteError
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training.loop import train
+from gptserve_model.training.lora.targets import targets_of
 from gptserve_model.training.saving import run_files
 from gptserve_model.training.saving.adapter_file import adapter_of
 from gptserve_model.training.saving.best_model import write_checkpoint
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
 from tests.support import graphs
-from tests.support.models import LLAMA, logits, random_model
+from tests.support.models import DATA, LLAMA, logits, random_model
 from tests.support.running import GPTSERVE, wait_until
 from tests.training.fruit import TEXT, as_flags, run
 from tests.training.test_resuming import logged_steps, posix, train_in_two_processes
@@ -130,6 +131,24 @@ def test_resuming_needs_the_same_base_wherever_it_is(tune, text_file, base):
     with pytest.raises(GptserveError, match="has other weights"):
         tune(resume=True, init=str(save_base(base.with_name("other.safetensors"), factor=2)))
     assert run(text_file, shape={}, resume=True)[1].step == 10
+
+
+@pytest.mark.slow
+def test_resuming_takes_the_hubs_earlier_commit_when_there_is_a_newer_one(tune, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--someone--model"
+
+    def publish(commit, factor):
+        export.run(str(save_base(tmp_path / "next.safetensors", factor)), repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / "main").write_text(commit)
+
+    publish("a" * 40, 1.0)
+    unbroken, out = tune("unbroken", init="someone/model")[0], tune(init="someone/model", stop_after=3)[0]
+    publish("b" * 40, 2.0)
+    tune(init="someone/model", resume=True)
+    assert_same_run(out, unbroken)
 
 
 @pytest.mark.parametrize("dies_in", ["write_checkpoint", "write_adapter"])
@@ -265,6 +284,13 @@ def test_the_adapter_is_exported_without_the_state_and_then_without_the_checkpoi
         torch.testing.assert_close(logits(load_model(tmp_path / name), ids), expected, rtol=0, atol=1e-4)
     weights = [(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("first", "second")]
     assert weights[0] == weights[1]
+
+
+def test_an_adapter_of_format_1_is_still_read():
+    saved = adapter_of(DATA / "format-1.adapter")
+    _, found = saved.base.load([str(DATA / "format-1.safetensors")])
+    assert (saved.adapter.rank, saved.adapter.scale, saved.outline.graph) == (2, 2, found.graph)
+    assert list(saved.adapter.pairs) == targets_of(found.graph).adapted
 
 
 def test_only_the_checkpoints_own_adapter_is_exported(tune, base, tmp_path):
