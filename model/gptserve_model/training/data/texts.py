@@ -107,7 +107,7 @@ class Texts:
             ended = False
             for begins, written in self._read(file, to_line_ends=True):
                 ended |= begins
-                for text in unicodedata.normalize("NFC", written).split(END_OF_TEXT):
+                for text in split_at_ends(unicodedata.normalize("NFC", written)):
                     if len(text) > 2 * LINES_CHARACTERS:
                         yield from _sliced(ended, text)
                     elif text:
@@ -166,6 +166,11 @@ class Texts:
         except UnicodeEncodeError:
             raise TextError("holds half of a surrogate pair, which is not a character") from None
         return text.replace("\r\n", "\n")
+
+
+def split_at_ends(text: str) -> list[str]:
+    """The texts between the ends of text. Most have none, which a search for one character shows sooner."""
+    return text.split(END_OF_TEXT) if "|" in text else [text]
 
 
 def _sliced(begins: bool, text: str) -> Iterator[Part]:

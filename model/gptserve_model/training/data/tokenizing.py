@@ -14,7 +14,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from gptserve_model.errors import TextError
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
-from gptserve_model.training.data.texts import Part, Texts, pieces
+from gptserve_model.training.data.texts import Part, Texts, pieces, split_at_ends
 
 Ids = Iterator[NDArray[Any]]
 Reader = Callable[[], Iterable[Part]]  # Each call reads a text again.
@@ -81,11 +81,11 @@ def id_type(tokenizer: Tokenizer) -> type[np.unsignedinteger[Any]]:
 
 
 def _ascii_points(text: str) -> bytes:
-    return text.encode().replace(END_OF_TEXT.encode(), bytes([ASCII_EOS_POINT]))
+    return chr(ASCII_EOS_POINT).join(split_at_ends(text)).encode("latin-1")
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:
-    documents = text.split(END_OF_TEXT)
+    documents = split_at_ends(text)
     end = EOS_POINT.to_bytes(4, "little")
     return np.frombuffer(end.join(document.encode("utf-32-le") for document in documents), "<u4")
 
