@@ -71,10 +71,11 @@ def _make(entry: Path, write: Callable[[Create], None]) -> None:
         if _is_whole(entry):  # Another process has finished first.
             return
         remove_entry(entry)
-        with suppress(OSError):  # If another process has just got in first, its entry is as good.
+        try:
             folder.rename(entry)
-        if not _is_whole(entry):
-            raise OSError("it does not read back as it was written")
+        except OSError:
+            if not _is_whole(entry):  # If another process has just got in first, its entry is as good.
+                raise
 
 
 def _create(folder: Path, name: str) -> IO[bytes]:
