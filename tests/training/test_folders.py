@@ -46,7 +46,7 @@ def test_a_project_gives_what_its_people_wrote(tmp_path, caplog):
     make(tmp_path, {"x.py.gz": gzip.compress(CODE), "x.bin.gz": gzip.compress(bytes(9))})
     assert found(tmp_path) == [*written, "x.py.gz"]
     for line in (
-        "as possible secrets: ci.yml, deploy/id_rsa, deploy/server.key, passwords.txt, prod.env and 1 more.",
+        "as possible secrets: ci.yml, passwords.txt, prod.env, settings.py, deploy/id_rsa and 1 more.",
         "as dependencies or builds: build/, env/, node_modules/, web/dist/.",
         "as binary: a.out2, doc, fixture.txt, x.bin.gz.",
         "as not UTF-8 (see --encoding): old.c.",
@@ -72,8 +72,8 @@ def test_gitignore_holds_within_the_folder(tmp_path):
 
 
 def test_a_folder_of_data_that_git_ignores_is_still_read(tmp_path):
-    make(tmp_path, {".gitignore": b"*\n", "a.txt": b"text"})
-    assert found(tmp_path) == ["a.txt"]
+    make(tmp_path, {".gitignore": b"*\n!README.md", "a.txt": b"text", "README.md": b"about"})
+    assert found(tmp_path) == ["README.md", "a.txt"]
 
 
 def test_a_folder_of_nothing_but_json_is_a_data_set(tmp_path):
@@ -84,7 +84,7 @@ def test_a_folder_of_nothing_but_json_is_a_data_set(tmp_path):
 def test_among_texts_no_name_means_a_build_or_a_secret(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     names = ["build/house.md", "secrets.txt", "target/dist/archery.txt"]
-    make(tmp_path, dict.fromkeys([*names, "index.json"], b"text"))
+    make(tmp_path, dict.fromkeys([*names, "index.json", "LICENSE"], b"text"))
     assert found(tmp_path) == names
     assert "builds" not in caplog.text
 
@@ -93,6 +93,13 @@ def test_a_script_beside_texts_in_another_encoding_does_not_take_their_place(tmp
     make(tmp_path, {"prepare.py": CODE, "book.txt": "un\ncafé\n".encode("cp1252") * 100})
     with pytest.raises(TextError, match=r"book\.txt, line 2 is not UTF-8.*--encoding"):
         Corpus(find_sources([tmp_path]), TrainSettings())
+
+
+def test_other_records_beside_code_are_left_out_unless_they_are_the_data(tmp_path):
+    make(tmp_path, {"a.py": CODE, "fixture.jsonl": b'{"id": 1}\n', "notes.jsonl": b'{"text": "a"}\n'})
+    assert found(tmp_path) == ["a.py", "notes.jsonl"]
+    make(tmp_path, {"fixture.jsonl": b'{"id": 1}\n' * 500})
+    assert "fixture.jsonl" in found(tmp_path)
 
 
 def test_prose_is_every_text_file_and_nothing_else(tmp_path):

@@ -1,9 +1,11 @@
 """Tells which of a folder's files are worth training on, by their names and their first bytes."""
 
 import codecs
+import json
 import re
 from pathlib import Path
 
+from gptserve_model.errors import TextError
 from gptserve_model.storage.files import BINARY_SIGNATURES
 from gptserve_model.training.data.compression import open_unpacked, unpacked_name
 
@@ -17,6 +19,7 @@ DATA = "data"
 GENERATED = "generated"
 SECRET = "possible secrets"
 NOT_UTF8 = "not UTF-8 (see --encoding)"
+NO_TEXT_FIELD = "records with no text (see --text-field)"
 UNREADABLE = "unreadable"
 
 # Code is not listed, since there is no end to its languages: it is any text that nothing here rules out.
@@ -63,13 +66,15 @@ def fault_in_name(path: Path) -> str | None:
     return None
 
 
-def fault_in_content(path: Path) -> str | None:
+def fault_in_content(path: Path, text_field: str) -> str | None:
     """The reason that its content gives to leave a file out."""
     try:
         with open_unpacked(path, path) as file:
             start = file.read(INSPECTED_BYTES)
     except PermissionError:
         return UNREADABLE
+    except TextError:  # A compressed text that is damaged is for the reader to name.
+        return None if is_prose(path) else UNREADABLE
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return NOT_UTF8
     if b"\0" in start or any(re.match(signature, start) for signature in BINARY_SIGNATURES):
@@ -77,11 +82,20 @@ def fault_in_content(path: Path) -> str | None:
     # A large file is a corpus, which should not be lost for a key that someone once pasted on the web.
     if len(start) < INSPECTED_BYTES and any(re.search(secret, start) for secret in SECRET_CONTENTS):
         return SECRET
-    is_minifiable = unpacked_name(path).suffix.lower() in MINIFIABLE_SUFFIXES
-    if is_minifiable and len(start) > MINIFIED_LINE_BYTES * (start.count(b"\n") + 1):
+    suffix = unpacked_name(path).suffix.lower()
+    if suffix in MINIFIABLE_SUFFIXES and len(start) > MINIFIED_LINE_BYTES * (start.count(b"\n") + 1):
         return GENERATED
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(start, final=len(start) < INSPECTED_BYTES)
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(start, final=len(start) < INSPECTED_BYTES)
     except UnicodeDecodeError:
         return NOT_UTF8
-    return None
+    return NO_TEXT_FIELD if suffix in JSON_LINES and _lacks_field(text, text_field) else None
+
+
+def _lacks_field(json_lines: str, text_field: str) -> bool:
+    """Whether the first record is of another kind. A damaged one is for the reader to name."""
+    try:
+        record = json.loads(json_lines.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return not (isinstance(record, dict) and text_field in record)

@@ -14,27 +14,36 @@ from gptserve_model.errors import TextError
 from gptserve_model.training.data import file_kinds
 from gptserve_model.training.data.compression import unpacked_name
 from gptserve_model.training.data.conversations.recognising import is_json, may_hold_conversations
-from gptserve_model.training.data.file_kinds import LOG_SUFFIX, NOT_UTF8, PROSE_SUFFIXES, SECRET, is_prose
+from gptserve_model.training.data.file_kinds import (
+    LOG_SUFFIX,
+    NO_TEXT_FIELD,
+    NOT_UTF8,
+    PROSE_SUFFIXES,
+    SECRET,
+    is_prose,
+)
+from gptserve_model.training.settings import TrainSettings
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 log = logging.getLogger(__name__)
 
-DEPENDENCY_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pycache__", "venv")
+DEPENDENCY_FOLDERS = ("node_modules", "bower_components", "site-packages", "venv")
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "CMakeCache.txt")
 # Beside code these hold its output or other people's code. Among texts, they are names like any other.
 BUILD_FOLDERS = ("build", "_build", "dist", "target", "vendor", "third_party", "htmlcov", "Pods")
-DEPENDENCIES, IGNORED, RUN_LOG, NOT_PROSE = (
-    "dependencies or builds",
-    "in .gitignore",
-    "logs of runs",
-    "not prose",
-)
+# Each of these reasons follows "Left out as", like those of `file_kinds`.
+DEPENDENCIES = "dependencies or builds"
+IGNORED = "in .gitignore"
+RUN_LOG = "logs of runs"
+NOT_PROSE = "not prose"
+NOT_CONVERSATIONS = "not conversations"
+WARNED_REASONS = (SECRET, NOT_UTF8, NO_TEXT_FIELD, file_kinds.UNREADABLE)
+ABOUT_NAME = re.compile(r"(readme|licen[cs]e|notice|citation)\b", re.IGNORECASE)
 # Set by hand. A few stray files may be left out, but more show that the text needs --encoding.
 MAX_UNDECODED_SHARE = 0.05
-NOT_CONVERSATIONS = "not conversations"
-ABOUT_NAME = re.compile(r"(readme|licen[cs]e|notice|citation)\b", re.IGNORECASE)
+MAX_OTHER_RECORDS_SHARE = 0.5  # Beyond this, the folder is a data set with its scripts.
 NAMED_FILES = 5  # The log names so many files for each reason.
 
 
@@ -53,9 +62,9 @@ class Listing:
             (self.left_out[reason] if reason else self.files).append(path)
 
 
-def list_folder(root: Path, prose_only: bool, has_encoding: bool) -> Listing:
+def list_folder(root: Path, settings: TrainSettings) -> Listing:
     """The text and code under `root`, in a fixed order."""
-    listing = _list_prose(root) if prose_only else _list_text(root, has_encoding)
+    listing = _list_prose(root) if settings.file_kinds == "prose" else _list_text(root, settings)
     listing.files.sort(key=lambda path: path.parts)
     reports = {reason: f"{reason}: {_some_of(paths, root)}" for reason, paths in listing.left_out.items()}
     if not listing.files:
@@ -64,7 +73,7 @@ def list_folder(root: Path, prose_only: bool, has_encoding: bool) -> Listing:
         )
         raise TextError(f"{root} holds no text{others}")
     for reason, report in reports.items():
-        level = logging.WARNING if reason in (SECRET, NOT_UTF8, file_kinds.UNREADABLE) else logging.INFO
+        level = logging.WARNING if reason in WARNED_REASONS else logging.INFO
         log.log(level, "Left out of %s as %s.", root, report)
     return listing
 
@@ -75,37 +84,37 @@ def _list_prose(root: Path) -> Listing:
     return listing
 
 
-def _list_text(root: Path, has_encoding: bool) -> Listing:
-    # A folder of data often ignores all that it holds, only to keep that out of git.
-    for obey_gitignore in (True, False):
-        walk = _Walk(root, skip_dependencies=True, obey_gitignore=obey_gitignore)
-        listing = walk.listing()
-        listing.leave_out(lambda path: None if is_prose(path) else _fault(path))
-        if all(map(is_prose, listing.files)):
-            walk.enter_builds(listing)
-            listing.leave_out(lambda path: None if is_prose(path) else _fault(path))
-        else:  # Beside code, a .txt file is as likely to be a test's fixture or a list of passwords.
-            listing.leave_out(lambda path: _fault(path) if is_prose(path) else None)
-        _take_back_undecoded(listing, has_encoding)
-        _take_back_json(listing)
-        _keep_to_conversations(listing)
-        if listing.files or IGNORED not in listing.left_out:
-            break
+def _list_text(root: Path, settings: TrainSettings, obey_gitignore: bool = True) -> Listing:
+    def fault(path: Path) -> str | None:
+        return file_kinds.fault_in_name(path) or file_kinds.fault_in_content(path, settings.text_field)
+
+    walk = _Walk(root, skip_dependencies=True, obey_gitignore=obey_gitignore)
+    listing = walk.listing()
+    listing.leave_out(lambda path: None if is_prose(path) else fault(path))
+    if all(is_prose(path) or ABOUT_NAME.match(path.name) for path in listing.files):
+        listing.leave_out(lambda path: None if is_prose(path) else NOT_PROSE)  # A LICENSE is not code.
+        walk.enter_builds(listing)
+        listing.leave_out(lambda path: None if is_prose(path) else fault(path))
+    else:  # Beside code, a .txt file is as likely to be a test's fixture or a list of passwords.
+        listing.leave_out(lambda path: fault(path) if is_prose(path) else None)
+    _take_back(listing, NOT_UTF8, 0 if settings.encoding else MAX_UNDECODED_SHARE)
+    _take_back(listing, NO_TEXT_FIELD, MAX_OTHER_RECORDS_SHARE)
+    _take_back_json(listing)
+    _keep_to_conversations(listing)
+    # A folder of data often ignores all but its README and licence, only to keep the data out of git.
+    if IGNORED in listing.left_out and all(ABOUT_NAME.match(path.name) for path in listing.files):
+        return _list_text(root, settings, obey_gitignore=False)
     return listing
 
 
-def _fault(path: Path) -> str | None:
-    return file_kinds.fault_in_name(path) or file_kinds.fault_in_content(path)
-
-
-def _take_back_undecoded(listing: Listing, has_encoding: bool) -> None:
-    """Many such files stay in, so that reading them ends the run with the line and the option to give."""
-    undecoded, rest = (
+def _take_back(listing: Listing, reason: str, max_share: float) -> None:
+    """Files that are over this share of the text are no strays. Reading them will say what they need."""
+    left_out, rest = (
         sum(path.stat().st_size for path in paths)
-        for paths in (listing.left_out.get(NOT_UTF8, []), listing.files)
+        for paths in (listing.left_out.get(reason, []), listing.files)
     )
-    if has_encoding or undecoded > MAX_UNDECODED_SHARE * (undecoded + rest):
-        listing.files += listing.left_out.pop(NOT_UTF8, [])
+    if left_out > max_share * (left_out + rest):
+        listing.files += listing.left_out.pop(reason)
 
 
 def _take_back_json(listing: Listing) -> None:
@@ -136,7 +145,9 @@ def _is_json_lines(path: Path) -> bool:
 
 
 def _some_of(paths: list[Path], root: Path) -> str:
-    names = [path.relative_to(root).as_posix() + "/" * path.is_dir() for path in sorted(paths)[:NAMED_FILES]]
+    """Those nearest the root come first, since they are what the user will look for."""
+    named = sorted(paths, key=lambda path: (len(path.parts), path))[:NAMED_FILES]
+    names = [path.relative_to(root).as_posix() + "/" * path.is_dir() for path in named]
     return ", ".join(names) + (f" and {len(paths) - len(names):,} more" if len(paths) > len(names) else "")
 
 
@@ -201,7 +212,7 @@ class _Walk:
                 continue
             self._entered.add(folder.resolve())
             try:
-                visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+                visible = sorted(path for path in folder.iterdir() if not _is_hidden(path.name))
                 if self._obey_gitignore and (folder / ".gitignore").is_file():
                     rules = ((folder, _read_gitignore(folder / ".gitignore")), *rules)
             except PermissionError:
@@ -209,6 +220,11 @@ class _Walk:
                 continue
             for path in visible:
                 yield path, rules
+
+
+def _is_hidden(name: str) -> bool:
+    """Python's caches are in every folder of a project, and would crowd all else out of the log."""
+    return name.startswith(".") or name == "__pycache__"
 
 
 def _holds_dependencies(folder: Path) -> bool:

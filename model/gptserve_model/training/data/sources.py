@@ -41,7 +41,7 @@ def find_sources(given: Iterable[Path], settings: TrainSettings | None = None) -
             if not path.is_dir():
                 files.append(path)
                 continue
-            listing = list_folder(path, settings.file_kinds == "prose", settings.encoding is not None)
+            listing = list_folder(path, settings)
             files += [
                 file
                 for file in listing.files
