@@ -16,7 +16,7 @@ from gptserve_model.training.data.texts import Part, Texts
 
 # These were set by hand. Changing any of them changes the split, and so stops saved runs from resuming.
 MAX_HELD_OUT_BYTES = 1 << 20  # A token is a byte or more, so this bounds the tokens of any tokenizer.
-HELD_OUT_STRETCHES = 64  # So many reach all through a text, and still make few seams in it.
+HELD_OUT_STRETCHES = 64  # Up to about so many reach all through a text, and still make few seams in it.
 SHORT_STRETCH_LETTERS = 512  # Only a tiny corpus gets shorter ones, which would not fill a window.
 HELD_OUT_DOCUMENTS = 4  # A document is cut if it would leave room for fewer than this many.
 MAX_WHOLE_LETTERS = 1 << 16
