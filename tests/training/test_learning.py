@@ -26,7 +26,7 @@ from tests.training.fruit import TEXT, WORDS, run
 )
 @pytest.mark.usefixtures("brief_reports")
 def test_each_recipe_learns_and_serves(options, text_file):
-    out, result, _ = run(text_file, steps=200, **options)
+    out, result, _ = run(text_file, steps=200, split="last", **options)
     assert result.validation_loss < 0.35
     held_out = TEXT[len(TEXT) * 9 // 10 :]
     assert score_text(load_model(out), held_out, "cpu").loss == pytest.approx(
