@@ -133,6 +133,7 @@ def test_records_are_the_same_wherever_the_reading_pauses(tmp_path, monkeypatch,
         ("[X,\nX", "item 2 .line 2. is the last, and the array is not closed"),
         ("[X,\n", "item 2 .line 2.: the file ends inside its array"),
         ("[X\nX]", "item 1 .line 1. is followed by neither a comma"),
+        ('[{"instruction": null, "output": "a"}, X]', "item 1 .line 1.: it is no conversation.*has 'output'"),
         ("[{'instruction': 'a', 'output': 'b'}]", "item 1 .line 1. is not JSON"),
     ],
 )

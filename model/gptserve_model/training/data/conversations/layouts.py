@@ -38,8 +38,9 @@ def messages_of(record: Fields) -> list[Fields]:
             "imitate; to learn the chosen one, save it as a completion or as the last of the messages"
         )
     if layout is None:
-        fields = f", only {', '.join(map(ascii, list(record)[:8]))}" if record else ""
-        raise TextError(f"it is no conversation, as the ones before it are: it has no {LAYOUTS}{fields}")
+        given = [name for name, value in record.items() if value is not None]
+        fields = f", and has {', '.join(map(ascii, given[:8]))}" if given else ""
+        raise TextError(f"it is no conversation: it needs {LAYOUTS}{fields}")
     if record.get("label") is False:
         raise TextError("its label is false, which marks an answer to avoid; leave such records out")
     system = _text(record, "system", "system_prompt")

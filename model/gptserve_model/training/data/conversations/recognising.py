@@ -1,8 +1,9 @@
-"""Decides whether a run's files hold conversations or plain text, by the first record of each."""
+"""Decides whether a run's files hold conversations or plain text, by the first records of each."""
 
 import logging
 import re
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 Kind = Literal["empty", "text", "conversations", "both"]
 START_CHARACTERS = 4096  # Set by hand, to reach past an id and other short fields.
+INSPECTED_RECORDS = 8  # Set by hand. A faulty first record must not make raw text of all the others.
 OPENS_RECORD = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
 LAYOUT_FIELD = re.compile(r"""["'](messages|conversations|instruction|completion)["']\s*:""")
 
@@ -51,7 +53,7 @@ def holds_conversations(files: list[TextFile], settings: TrainSettings, is_chat_
 
 def _warn_of_raw_json(file: TextFile) -> None:
     if is_json(file.name) and not file.json_lines:
-        log.warning("%s is learnt as raw text, since its first record has no %s.", file.name, LAYOUTS)
+        log.warning("%s is learnt as raw text, since its first records have no %s.", file.name, LAYOUTS)
 
 
 def may_hold_conversations(path: Path) -> bool:
@@ -74,13 +76,16 @@ def _kind_of(file: TextFile, text_field: str) -> Kind:
         start = text.read(START_CHARACTERS)
     if not OPENS_RECORD.match(start):
         return "empty" if "".join(start.split()) in ("", "[]") else "text"
+    talks = []
     try:
         with closing(read_records(file)) as records:
-            record = next(records).value
+            for record in islice(records, INSPECTED_RECORDS):
+                if is_conversation(record.value):
+                    talks.append(record.value)
     except TextError:
-        if LAYOUT_FIELD.search(start):  # As raw text, a broken array would teach the model its JSON.
+        # As raw text, a broken array would teach the model its JSON.
+        if not talks and LAYOUT_FIELD.search(start):
             raise
+    if not talks:
         return "text"
-    if not is_conversation(record):
-        return "text"
-    return "both" if isinstance(record.get(text_field), str) else "conversations"
+    return "both" if all(isinstance(talk.get(text_field), str) for talk in talks) else "conversations"
