@@ -1,18 +1,20 @@
 """Nothing is lost to a signal, a kill or a loss that blows up."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
-from gptserve_model.training import stepping
+from gptserve_model.training import stepping, validation
 from gptserve_model.training.saving.state import State
 from tests.support.models import DATA
 from tests.support.running import GPTSERVE, wait_until
@@ -57,6 +59,37 @@ def train_in_two_processes(text_file, options):
 def logged_steps(out):
     log = out.with_suffix(".log.jsonl")
     return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def logged_evaluations(out):
+    reports = map(json.loads, out.with_suffix(".log.jsonl").read_text().splitlines())
+    return [(one["step"], one["loss"], one["validation_loss"]) for one in reports if "validation_loss" in one]
+
+
+@contextmanager
+def killed_in_evaluation(monkeypatch, step):
+    def loss_or_die(validator, *arguments):
+        if validator._state.status.step == step:
+            raise KeyboardInterrupt
+        return loss(validator, *arguments)
+
+    loss = validation.Validator.loss
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(validation.Validator, "loss", loss_or_die)
+        yield
+
+
+@pytest.mark.usefixtures("brief_reports")
+@pytest.mark.parametrize("step", [5, 6, 20])  # An evaluation is due at the last two.
+def test_a_kill_during_the_evaluation_at_a_stop_loses_nothing(step, text_file, monkeypatch):
+    with killed_in_evaluation(monkeypatch, step):
+        run(text_file, stop_after=step, steps=20)
+    assert State.load(text_file.with_suffix(".resume")).status.step == step
+    out, result, _ = run(text_file, resume=True, steps=20)
+    unbroken, expected, _ = run(text_file, "unbroken", steps=20)
+    assert_same_run(out, unbroken)
+    assert logged_evaluations(out) == logged_evaluations(unbroken)
+    assert result.validation_loss == expected.validation_loss
 
 
 @pytest.mark.usefixtures("brief_reports")

@@ -12,12 +12,12 @@ from pathlib import Path
 from gptserve_model.devices import choose_device
 from gptserve_model.errors import GptserveError, TextError
 from gptserve_model.training import starting
-from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.data.texts import is_pipe
 from gptserve_model.training.feeds import TextFeed, feed_for
 from gptserve_model.training.inputs import find_inputs
 from gptserve_model.training.limits import explaining_out_of_memory
 from gptserve_model.training.process_group import ProcessGroup, join_process_group
+from gptserve_model.training.recipe import AnyCorpus
 from gptserve_model.training.saving.metrics_log import MetricsLog, Report
 from gptserve_model.training.saving.run_files import RunFiles, claim_run_files
 from gptserve_model.training.saving.state import State, state_path
@@ -81,7 +81,7 @@ class Run:
     def __init__(
         self,
         state: State,
-        corpus: Corpus,
+        corpus: AnyCorpus,
         group: ProcessGroup,
         files: RunFiles | None,
         clock: Callable[[], float],
@@ -129,10 +129,10 @@ class Run:
     def train(self, on_report: Callable[[Report], None], stop: threading.Event) -> Result | None:
         """Take steps, and evaluate and save when it is due, until the budget is spent or `stop` is set."""
         status, recipe, group, files = self._status, self._recipe, self._group, self._files
-        metrics = MetricsLog(files.out, status.step) if files else None
+        progress = recipe.progress(status.step, status.seconds)
+        metrics = self._catch_up(files, progress, on_report) if files else None
         origin = self._now() - status.seconds
         saved_at = drawn_at = status.seconds
-        progress = recipe.progress(status.step, status.seconds)
         stopping = 0.0
 
         while progress < 1 and not stopping:
@@ -157,6 +157,11 @@ class Run:
             due = self._evaluation_is_due(progress)
             best = None
             if due or stopping:
+                # A kill may follow a stop sooner than a large model's evaluation ends. An adapter's state is
+                # small, so it is always saved first, for a stop that comes during the evaluation.
+                if stopping or self._state.adapter:
+                    status.unevaluated = report if due else None
+                    files.save_state(self._state)
                 report, best = self._evaluate(report, scheduled=due)
             metrics.add(report)
             if due or stopping or status.seconds > saved_at + SAVE_SECONDS:
@@ -171,9 +176,21 @@ class Run:
 
         if not (files and metrics):
             return None
-        metrics.draw()
         files.finish()
+        metrics.draw()
         return Result(status.step, status.seconds, self._conclude(files) if progress == 1 else None)
+
+    def _catch_up(self, files: RunFiles, progress: float, on_report: Callable[[Report], None]) -> MetricsLog:
+        """Open the log. If the run was killed during an evaluation, make that evaluation now."""
+        status = self._status
+        if not status.unevaluated:
+            return MetricsLog(files.out, status.step)
+        metrics = MetricsLog(files.out, status.step - 1)
+        report, best = self._evaluate(replace(status.unevaluated, progress=progress), scheduled=True)
+        metrics.add(report)
+        files.save(self._state, best)
+        on_report(report)
+        return metrics
 
     def _now(self) -> float:
         """The time on a clock that stands still while the model compiles."""
@@ -210,6 +227,7 @@ class Run:
                 state.best, status.best_loss = best, loss
         if scheduled:
             status.evaluated_at, status.validation_windows = report.progress, windows
+            status.unevaluated = None
         finite_loss = loss if math.isfinite(loss) else None
         return replace(report, validation_loss=finite_loss, sample=sample, saved=saved), best
 
@@ -226,11 +244,11 @@ class Run:
         return self._validator.final_loss()
 
     def _has_improved(self) -> bool:
-        """It is measured where backups depend on it, and for LoRA, whose base is still at hand."""
+        """Whether the best model beats the first. Only a run with backups or an adapter can tell."""
         state = self._state
-        if state.manifest.kept and not self._quick_loss(state.best) < self._loss_to_beat:
-            return False
-        return bool(state.manifest.kept) or not state.adapter or self._validator.adapter_beats_base()
+        if state.manifest.kept:
+            return self._quick_loss(state.best) < self._loss_to_beat
+        return not state.adapter or self._validator.adapter_beats_base()
 
     @property
     def _loss_to_beat(self) -> float:

@@ -30,7 +30,7 @@ from tests.support import graphs
 from tests.support.models import DATA, LLAMA, logits, random_model
 from tests.support.running import GPTSERVE, wait_until
 from tests.training.fruit import TEXT, as_flags, run
-from tests.training.test_resuming import logged_steps, posix, train_in_two_processes
+from tests.training.test_resuming import killed_in_evaluation, logged_steps, posix, train_in_two_processes
 
 pytestmark = pytest.mark.usefixtures("brief_reports")
 TOKENIZER = Tokenizer.from_characters(TEXT)
@@ -117,6 +117,13 @@ def test_it_resumes_from_another_folder_with_the_unbroken_weights(tune, text_fil
     run(text_file, shape={}, resume=True, stop_after=6)
     tune(init=base.name, resume=True)
     assert_same_run(out, tune("unbroken")[0])
+
+
+def test_a_kill_during_any_evaluation_loses_no_training(tune, text_file, monkeypatch):
+    with killed_in_evaluation(monkeypatch, step=10):
+        tune()
+    assert State.load(text_file.with_suffix(".resume")).status.step == 10
+    assert_same_run(tune(resume=True)[0], tune("unbroken")[0])
 
 
 def test_resuming_needs_the_same_base_wherever_it_is(tune, text_file, base):

@@ -162,12 +162,16 @@ class RunFiles:
         self._unsaved_state = state
         if best:
             self._unsaved_best = state, best
-        try:
+        with _leaving_refused_files():
             self._write_state()
             if state.status.seconds >= self._next_merge_seconds:
                 self._write_best()
-        except ReplaceRefusedError as error:
-            log.warning("Training goes on, and the next save tries again: %s.", error)
+
+    def save_state(self, state: State) -> None:
+        """Save the state alone, which is all that --resume needs."""
+        self._unsaved_state = state
+        with _leaving_refused_files():
+            self._write_state()
 
     def finish(self) -> None:
         """Write whatever a save has left."""
@@ -216,6 +220,14 @@ class RunFiles:
         kept = self._manifest.kept
         for copy in backups_of(self.out, kept) or backups_of(state_path(self.out), kept):
             log.warning("What was there before is kept as %s until a run ends well.", copy)
+
+
+@contextmanager
+def _leaving_refused_files() -> Iterator[None]:
+    try:
+        yield
+    except ReplaceRefusedError as error:
+        log.warning("Training goes on, and the next save tries again: %s.", error)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from gptserve_model.training.lora.base import Base
 from gptserve_model.training.lora.merging import merged
 from gptserve_model.training.recipe import Recipe
 from gptserve_model.training.saving.adapter_file import adapter_from, adapter_metadata
+from gptserve_model.training.saving.metrics_log import Report
 from gptserve_model.training.settings import TrainSettings
 from gptserve_model.weights import Weights
 
@@ -47,6 +48,7 @@ class RunStatus(BaseModel):
     evaluated_at: float = 0.0  # This was the progress at the last evaluation.
     validation_windows: int | None = None  # The first evaluation fixes this, so that losses compare.
     best_loss: float | None = None
+    unevaluated: Report | None = None  # This is the last step's report, while its evaluation is still due.
 
     @field_validator("settings", mode="before")
     @classmethod
