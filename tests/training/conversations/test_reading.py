@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import re
 
@@ -36,7 +37,7 @@ def parts(*texts):
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
-        (talk(parts("a", "b"), "c\r\nd"), turns("a\nb", "c\nd")),
+        (talk(parts("a", "b\r\n"), "c\r\nd"), turns("a\nb\n", "c\nd")),
         ({"messages": [SYSTEM | {"role": "developer"}, *turns("a", "b")]}, [SYSTEM, *turns("a", "b")]),
         (shared(("system", "Be brief."), ("human", "a"), ("gpt", "b")), [SYSTEM, *turns("a", "b")]),
         (shared(("User", "a"), ("chatgpt", "b")) | {"system": "Be brief."}, [SYSTEM, *turns("a", "b")]),
@@ -47,7 +48,24 @@ def parts(*texts):
             [SYSTEM, *turns("a", "b", "Add.", "3")],
         ),
         ({"instruction": "Who?", "context": "Ann.", "response": "Ann"}, turns("Who?\n\nAnn.", "Ann")),
+        (ALPACA | {"input": math.nan, "system": math.nan, "images": math.nan}, turns("Add.", "3")),
+        (ALPACA | {"context": "In tens."}, turns("Add.\n\n1, 2\n\nIn tens.", "3")),
+        ({"question": "a", "answer": "b"}, turns("a", "b")),
+        ({"question": "Who?", "context": "Ann.", "answer": "Ann"}, turns("Who?\n\nAnn.", "Ann")),
+        ({"system_prompt": "Be brief.", "question": "a", "response": "b"}, [SYSTEM, *turns("a", "b")]),
+        ({"problem": "a", "solution": "So 2.", "answer": 2}, turns("a", "So 2.")),
+        ({"input": "a", "output": "b"}, turns("a", "b")),
+        ({"prompt": "Who?", "context": "Ann.", "response": "Ann"}, turns("Who?\n\nAnn.", "Ann")),
+        ({"prompt": "Q: Who?", "question": "Who?", "answer": "Ann"}, turns("Q: Who?", "Ann")),
+        (ALPACA | {"prompt": "### Add. 1, 2 ### 3"}, turns("Add.\n\n1, 2", "3")),
         ({"prompt": "a", "completion": "b", "label": True}, turns("a", "b")),
+        ({"prompt": "a\n\n###\n\n", "completion": " b END"}, turns("a", "b")),
+        ({"prompt": "a ->", "completion": " WEEKEND\n"}, turns("a", "WEEKEND")),
+        ({"prompt": "a", "completion": " THE END"}, turns("a", " THE END")),
+        (
+            {"system": "Be brief.", "prompt": [SYSTEM, *turns("a")], "completion": "b"},
+            [SYSTEM, *turns("a", "b")],
+        ),
         ({"prompt": turns("a", "b", "c"), "completion": turns("", "d")[1:]}, turns("a", "b", "c", "d")),
         (talk("a", "b") | {"chosen": turns("a", "b"), "rejected": turns("a", "c")}, turns("a", "b")),
     ],
@@ -74,6 +92,31 @@ def test_sharegpts_calls_and_results_are_those_of_openai(tmp_path):
     assert first.messages[1].tool_calls[0].function.arguments == {"city": "Oslo"}
 
 
+def test_the_nulls_that_arrow_adds_are_taken_out_and_those_that_were_written_stay(tmp_path):
+    def record(properties, arguments, **variables):
+        call = {"role": "assistant", "tool_calls": [{"function": CALL | {"arguments": arguments}}]}
+        tool = {"name": "weather", "parameters": {"type": "object", "properties": properties}}
+        return {"messages": [*turns("a"), call], "tools": [tool], "chat_template_kwargs": variables}
+
+    records = [
+        record({"city": {"type": "string"}}, {"city": "Oslo"}),
+        record(
+            {"city": {"type": "string", "enum": None}, "zoom": None}, {"city": "Oslo", "zoom": None}, a=None
+        ),
+        record({"city": {"default": None}}, {"city": None}),
+    ]
+    (_, plain), (_, padded), (_, written) = read(write(tmp_path / "a.jsonl", records))
+    assert padded == plain
+    assert written.tools[0].function.parameters["properties"] == {"city": {"default": None}}
+    assert written.messages[1].tool_calls[0].function.arguments == {"city": None}
+
+
+def test_taking_out_the_old_separators_is_reported(tmp_path, caplog):
+    records = [*sums(2), {"prompt": "a ->", "completion": " b\n"}]
+    tuned(babbling(PLAIN), write(tmp_path / "a.jsonl", records))
+    assert re.search(r"The separator after the prompt.* 1 of 3 conversations: .*line 3", caplog.text)
+
+
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
@@ -88,6 +131,8 @@ def test_sharegpts_calls_and_results_are_those_of_openai(tmp_path):
         (shared(("human", "a")) | {"chosen": "b", "rejected": "c"}, "it is a preference pair"),
         ({"prompt": "a", "completion": "b", "label": False}, "its label is false"),
         ({"text": "a"}, "it is no conversation"),
+        ({"question": "a", "choices": ["b", "c"], "answer": 1}, "its choices would not be shown"),
+        ({"instruction": {"0": "a"}, "output": {"0": "b"}}, "its field instruction is a whole column"),
         (ALPACA | {"history": ["a"]}, "its history must be a list of pairs"),
         (ALPACA | {"output": ["a"]}, "its field output must be a string"),
         (talk("a", "b") | {"tools": [{"function": {}}]}, "tool 1: function: name: field required"),
@@ -172,10 +217,30 @@ def test_text_and_conversations_do_not_mix(tmp_path, text_file):
         tuned(babbling(PLAIN), text_file, chat_template=PLAIN.template)
 
 
-def test_json_of_no_known_layout_is_text_and_a_run_about_chat_is_told(tmp_path, caplog):
-    (tmp_path / "a.json").write_text('[{"q": "a", "a": "b"}]')
-    assert tuned(babbling(PLAIN), tmp_path / "a.json")[1] is None
-    assert "a.json is learnt as raw text" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("a.json", '[{"q": "a", "a": "b"}]', "its first records have no messages"),
+        ("a", '{"q": "a", "a": "b"}', "its first records have no messages"),
+        ("a.txt", json.dumps(ALPACA), "--read-as conversations"),
+        ("a.csv", "question,answer\na,b", "save it as JSON Lines"),
+    ],
+)
+def test_a_run_about_chat_is_told_of_records_that_it_reads_as_raw_text(tmp_path, caplog, name, text, advice):
+    (tmp_path / name).write_text(text)
+    assert tuned(babbling(PLAIN), tmp_path / name)[1] is None
+    assert re.search(f"{name} is learnt as raw text.*{advice}", caplog.text)
+
+
+def test_a_run_about_chat_names_the_layouts_for_lines_that_have_none_and_no_text(tmp_path, caplog):
+    path = write(tmp_path / "a.jsonl", [{"q": "a", "a": "b"}])
+    with pytest.raises(
+        TextError, match=r"line 1: it is no conversation: it needs .*has 'q', 'a'.*--text-field"
+    ):
+        tuned(babbling(PLAIN), path)
+    assert tuned(babbling(PLAIN), path, text_field="q")[1] is None
+    assert tuned(babbling(PLAIN), write(path, [{"text": "a"}]))[1] is None
+    assert not caplog.text
 
 
 def test_records_that_have_the_text_field_too_are_conversations_only_in_a_run_about_chat(tmp_path, caplog):

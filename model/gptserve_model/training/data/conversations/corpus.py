@@ -21,7 +21,7 @@ from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-RENDERING_VERSION = 1  # Raise it whenever the same files would give other examples.
+RENDERING_VERSION = 2  # Raise it whenever the same files would give other examples.
 # Set by hand. It holds nearly all of the usual chat sets' conversations, and one of them fits in a laptop's
 # memory, which a model's own context of 32,768 or more would not.
 DEFAULT_MAX_CONTEXT = 2048

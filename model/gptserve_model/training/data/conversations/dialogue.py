@@ -3,14 +3,18 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from gptserve_model.chat.messages import Message, Tool
 from gptserve_model.chat.variables import VariableError, VariableFields
 from gptserve_model.errors import TextError, printable
 from gptserve_model.nesting import TOO_DEEP, is_too_deep
+from gptserve_model.training.data.conversations.exports import (
+    without_nulls,
+    without_padding,
+    without_separators,
+)
 from gptserve_model.training.data.conversations.layouts import messages_of, tools_of
 from gptserve_model.training.data.conversations.records import Record, read_records
 from gptserve_model.training.data.texts import JSON_KINDS, TextFile
@@ -23,12 +27,19 @@ class WeightedMessage(Message):
 
     weight: float = Field(1, ge=0, le=1, multiple_of=1)
 
+    @field_validator("content")
+    @classmethod
+    def _plain_lines(cls, content: str | None) -> str | None:
+        """As in other text, CRLF is read as LF."""
+        return content and content.replace("\r\n", "\n")
+
 
 class Dialogue(VariableFields):
     """The fields of a record that a request would have too. Others, such as an id, are of no account."""
 
     messages: list[WeightedMessage] = Field(fail_fast=True)
     tools: list[Tool] = Field(fail_fast=True)
+    had_separators: bool = False
 
 
 def read_dialogues(files: Sequence[TextFile]) -> Iterator[tuple[str, Dialogue]]:
@@ -61,19 +72,15 @@ def _dialogue(record: Record) -> Dialogue:
         raise TextError(f"it is {TOO_DEEP}")
     if media := next((name for name in MEDIA_FIELDS if fields.get(name)), None):
         raise TextError(f"it has the field {media}, and only text can be trained on")
-    given = {name: fields[name] for name in VariableFields.model_fields if fields.get(name) is not None}
-    given |= {"messages": list(map(_with_plain_lines, messages_of(fields))), "tools": tools_of(fields)}
+    bare = without_separators(fields)
+    tools, messages = without_padding(tools_of(fields), messages_of(bare or fields))
+    given = without_nulls({name: fields.get(name) for name in VariableFields.model_fields})
+    given |= {"messages": messages, "tools": tools, "had_separators": bare is not None}
     try:
         json.dumps(given, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise TextError("it holds half of a surrogate pair, which is not a character") from None
     return Dialogue.model_validate(given)
-
-
-def _with_plain_lines(message: dict[str, Any]) -> dict[str, Any]:
-    """As in other text, CRLF is read as LF."""
-    content = message.get("content")
-    return message | {"content": content.replace("\r\n", "\n")} if isinstance(content, str) else message
 
 
 def _problem(error: ValidationError) -> str:

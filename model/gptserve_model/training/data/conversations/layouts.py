@@ -16,10 +16,13 @@ ROLE_ALIASES = {
 }
 ROLES = {alias: role for role, aliases in ROLE_ALIASES.items() for alias in aliases}
 TURN_LISTS = ("messages", "conversations", "conversation")
-ALPACA_ANSWERS = ("output", "response")
-COMPLETIONS = ("completion", "response")
+QUESTIONS = ("question", "query", "problem")
+INPUTS = ("input", "context", "passage")
+# A worked solution comes first, since the answer beside it is only its result.
+ANSWERS = ("output", "completion", "response", "solution", "answer")
+CHOICES = ("choices", "options")
 LEARNING_SWITCHES = ("train", "training", "loss")  # Other trainers have these in place of a weight.
-LAYOUTS = "messages, conversations, instruction with output, or prompt with completion"
+LAYOUTS = "messages, conversations, instruction with output, prompt with completion, or question with answer"
 
 
 def is_conversation(record: Any) -> bool:
@@ -38,15 +41,19 @@ def messages_of(record: Fields) -> list[Fields]:
             "imitate; to learn the chosen one, save it as a completion or as the last of the messages"
         )
     if layout is None:
-        given = [name for name, value in record.items() if value is not None]
-        fields = f", and has {', '.join(map(ascii, given[:8]))}" if given else ""
-        raise TextError(f"it is no conversation: it needs {LAYOUTS}{fields}")
+        raise no_layout_error(record)
     if record.get("label") is False:
         raise TextError("its label is false, which marks an answer to avoid; leave such records out")
     system = _text(record, "system", "system_prompt")
-    if system and messages[:1] != [_message("system", system)]:
+    if system and not any((one["role"], one.get("content")) == ("system", system) for one in messages[:1]):
         return [_message("system", system), *messages]
     return messages
+
+
+def no_layout_error(record: Fields) -> TextError:
+    given = [name for name, value in record.items() if value is not None]
+    fields = f", and has {', '.join(map(ascii, given[:8]))}" if given else ""
+    return TextError(f"it is no conversation: it needs {LAYOUTS}{fields}")
 
 
 def tools_of(record: Fields) -> Any:
@@ -62,11 +69,14 @@ def tools_of(record: Fields) -> Any:
 def _layout_of(record: Fields) -> Callable[[Fields], list[Fields]] | None:
     if any(isinstance(record.get(name), list) for name in TURN_LISTS):
         return _from_turns
-    if record.get("instruction") is not None and record.keys() & ALPACA_ANSWERS:
-        return _from_alpaca
-    if record.get("prompt") is not None and record.keys() & COMPLETIONS:
+    if not record.keys() & ANSWERS:
+        return None
+    given = {name for name, value in record.items() if value is not None}
+    if isinstance(record.get("prompt"), list) or ("prompt" in given and "instruction" not in given):
         return _from_completion
-    return None
+    # Without its instruction, the input of an Alpaca record is no question.
+    has_question = given & {"instruction", *QUESTIONS} or ("input" in given and "instruction" not in record)
+    return _from_question if has_question else None
 
 
 def _is_preference(record: Fields) -> bool:
@@ -77,14 +87,16 @@ def _from_turns(record: Fields) -> list[Fields]:
     return _turns(next(record[name] for name in TURN_LISTS if isinstance(record.get(name), list)))
 
 
-def _from_alpaca(record: Fields) -> list[Fields]:
+def _from_question(record: Fields) -> list[Fields]:
+    """Alpaca's layout, and the others that keep a question and its answer in fields of their own."""
+    if choices := next((name for name in CHOICES if record.get(name)), None):
+        raise TextError(f"its {choices} would not be shown to the model; move them into the question")
     history = record.get("history") or []
     if not (isinstance(history, list) and all(isinstance(one, list) and len(one) == 2 for one in history)):
         raise TextError("its history must be a list of pairs, each a question and its answer")
-    question = "\n\n".join(filter(None, [_text(record, "instruction"), _text(record, "input", "context")]))
     return [
         _message(role, content)
-        for pair in [*history, [question, _text(record, *ALPACA_ANSWERS)]]
+        for pair in [*history, [_question(record), _text(record, *ANSWERS)]]
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
 
@@ -92,10 +104,21 @@ def _from_alpaca(record: Fields) -> list[Fields]:
 def _from_completion(record: Fields) -> list[Fields]:
     """Either part is a text or a list of messages. Answers within the prompt are not learnt."""
     prompt, completion = record["prompt"], record.get("completion")
-    asked = _turns(prompt) if isinstance(prompt, list) else [_message("user", _text(record, "prompt"))]
+    asked = _turns(prompt) if isinstance(prompt, list) else [_message("user", _question(record))]
     if not isinstance(completion, list):
-        completion = [_message("assistant", _text(record, *COMPLETIONS))]
+        completion = [_message("assistant", _text(record, "completion", *ANSWERS))]
     return [*(message | {"weight": 0} for message in asked), *_turns(completion)]
+
+
+def _question(record: Fields) -> str:
+    """The user's message, from all the fields that hold a part of it."""
+    instruction = _text(record, "instruction")
+    prompt = "" if isinstance(record.get("prompt"), list) else _text(record, "prompt")
+    if instruction and instruction in prompt:  # It is the record in another template, often with its answer.
+        prompt = ""
+    others = [_text(record, *QUESTIONS), *(_text(record, name) for name in INPUTS)]
+    parts = [instruction, prompt, *(part for part in others if part not in prompt)]
+    return "\n\n".join(dict.fromkeys(filter(None, parts)))
 
 
 def _turns(turns: list[Any]) -> list[Fields]:
@@ -148,6 +171,8 @@ def _text(record: Fields, *names: str) -> str:
     """The first of these fields that is not empty. A spreadsheet saves an answer such as 42 as a number."""
     for name in names:
         value = record.get(name)
+        if isinstance(value, dict) and "0" in value:
+            raise TextError(f"its field {name} is a whole column; in pandas, save with orient='records'")
         if isinstance(value, bool | list | dict):
             raise TextError(f"its field {name} must be a string")
         if value not in (None, ""):

@@ -8,7 +8,16 @@ from pydantic import BaseModel
 log = logging.getLogger(__name__)
 
 Kind = Literal[
-    "too_long", "shortened", "no_answer", "empty", "unasked", "unanswered", "system", "reasoning", "text"
+    "too_long",
+    "shortened",
+    "no_answer",
+    "empty",
+    "unasked",
+    "unanswered",
+    "system",
+    "reasoning",
+    "text",
+    "separators",
 ]
 WORDING: dict[Kind, str] = {
     "too_long": "Left out, since even the first answer ends beyond {context} tokens (--context)",
@@ -17,6 +26,7 @@ WORDING: dict[Kind, str] = {
     "empty": "An empty answer is not learnt",
     "unasked": "An answer that comes before any message is not learnt",
     "unanswered": "The messages after the last answer are not used",
+    "separators": "The separator after the prompt, and any stop text after the completion, are taken out",
     "system": "The chat template leaves out the system message, or rewrites it",
     "reasoning": "Reasoning is not learnt, since the chat template has no place for it",
     "text": "The chat template leaves out an answer's text, or rewrites it",

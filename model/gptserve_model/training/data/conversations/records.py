@@ -51,6 +51,11 @@ def _items(reader: "_Reader", file: TextFile) -> Iterator[Record]:
     reader.skip()
 
 
+def _constant(name: str) -> float | None:
+    """pandas holds an empty cell as NaN, and Python's JSON writes that as it is."""
+    return None if name == "NaN" else float(name)
+
+
 class _Reader:
     """A window on a text, which grows to hold one value."""
 
@@ -58,7 +63,7 @@ class _Reader:
         self.line = 1
         self._text, self._file = text, file
         self._window, self._at = "", 0
-        self._decoder = json.JSONDecoder()
+        self._decoder = json.JSONDecoder(parse_constant=_constant)
 
     def peek(self) -> str:
         """Move to the next character that is not white space, and give it, or nothing at the end."""

@@ -106,6 +106,8 @@ class Renderer:
             plan.omitted = plan.omitted or {"no_answer"}
         elif messages[-1]["role"] != "assistant":
             plan.omitted.add("unanswered")
+        if dialogue.had_separators:
+            plan.omitted.add("separators")
         return plan
 
     def _render_batch(
