@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gptserve_model.chat.formats import TAG, ReasoningFormat
 from gptserve_model.chat.history import Message
 from gptserve_model.chat.learning import ANSWER, ANSWERED, ASKED, QUESTION
 from gptserve_model.chat.prompts import ChatPrompts, Conversation, ReasoningState, Rendered
@@ -75,7 +76,7 @@ class Answers:
     def _has_thought(self, said: Rendered, thought: str) -> bool:
         """Whether the reasoning, if there is any, is written, and before the marker that ends it."""
         markers = self._prompts.reasoning
-        return thought in (said.text.rpartition(markers.closing)[0] if markers else said.text)
+        return thought in (said.text.rpartition(_closing_tag(markers))[0] if markers else said.text)
 
     def _on_its_own(self, asked: Conversation, answer: Message) -> Rendered:
         """The answer after a bare question, for a template that changes a prompt once it is answered."""
@@ -97,7 +98,7 @@ class Answers:
         """Many templates cut reasoning out of every answer, although their models must write and close it."""
         markers = self._prompts.reasoning
         assert markers
-        is_closed = state != "open" or markers.closing in said.text
+        is_closed = state != "open" or _closing_tag(markers) in said.text
         if self._has_thought(said, thought) and is_closed and (follows or state == "possible"):
             return said
         escape = self._prompts.control_tokens.escaped
@@ -107,6 +108,8 @@ class Answers:
                 turn = turn.partition(markers.closing)[2].lstrip()
             if state == "over":
                 return turn
+            # The closing marker may end with the tag that opens an answer's text, which is written once.
+            turn = turn.removeprefix(markers.closing.removeprefix(_closing_tag(markers)))
             opening = "" if state == "open" else f"{markers.opening}\n"
             lines = f"{thought}\n" if thought else ""
             return opening + lines + markers.closing + markers.gap + turn
@@ -117,19 +120,19 @@ class Answers:
         self, prompt: Rendered, prompt_ids: list[int], said: Rendered
     ) -> tuple[list[int], list[int]]:
         """The ids of `said` as far as the token at which the served model stops, and those after it."""
-        end, control_ids = self._end, self._prompts.control_tokens.ids
+        end, ends = self._end, self._eos_ids & self._prompts.control_tokens.ids
         assert end.token is not None
         ids = self._continuation(prompt, prompt_ids, said)
-        for index, id_ in enumerate(ids):
-            if id_ in self._eos_ids and id_ in control_ids:
-                return ids[: index + 1], ids[index + 1 :]
-        # The template writes no end, or an ordinary token, which could merge with the answer's last one.
-        bare = Rendered(said.text.removesuffix(end.text), said.escaped.removesuffix(end.text))
-        ids = self._continuation(prompt, prompt_ids, bare)
-        if early := self._eos_ids.intersection(ids):
+        last = next((index for index, id_ in enumerate(ids) if id_ in ends), None)
+        if last is None:
+            # The template writes no end, or an ordinary token, which could merge with the answer's last one.
+            bare = Rendered(said.text.removesuffix(end.text), said.escaped.removesuffix(end.text))
+            ids = [*self._continuation(prompt, prompt_ids, bare), end.token]
+            last = len(ids) - 1
+        if early := self._eos_ids.intersection(ids[:last]):
             stop = self._tokenizer.label(min(early))
             raise ChatError(f"an answer holds {stop!a}, at which the served model stops")
-        return [*ids, end.token], []
+        return ids[: last + 1], ids[last + 1 :]
 
     def _check_nothing_follows(self, answer: Message, ids: list[int], rest: list[int]) -> None:
         """A few templates end a message between an answer's reasoning, its text and its calls."""
@@ -155,6 +158,12 @@ class Answers:
 def before_answer(answered: Conversation) -> Conversation:
     """The request to which the last message is the answer."""
     return Conversation(answered.messages[:-1], answered.variables, tools=answered.tools)
+
+
+def _closing_tag(markers: ReasoningFormat) -> str:
+    """The first tag of the closing marker. Any others open the answer's text, so calls come without them."""
+    tag = TAG.match(markers.closing)
+    return tag[0] if tag else markers.closing
 
 
 def _answered(asked: Conversation, answer: Message) -> Conversation:

@@ -124,6 +124,22 @@ def test_reasoning_is_learnt_although_the_history_loses_it(tmp_path, family, ans
     assert closing is None or all(closing in answer for _, answer in exchanges(examples))
 
 
+def test_a_tag_that_opens_the_text_after_reasoning_is_learnt_once_and_not_before_calls(tmp_path):
+    answer = (
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% if m.content %}<text>{{ m.content }}{% endif %}"
+    )
+    family = Family(chats.chatml(chats.TAGGED, answer=answer, opening="<think>"))
+    call = calling("Oslo")[0] | {"reasoning": "Hm."}
+    records = [
+        talk("Why?", "So."),
+        *({"messages": [*turns("Why?"), one]} for one in (thinking("So.", "Hm."), call)),
+    ]
+    plain, reasoned, called = learnt_texts(all_learnt(babbling(family), tmp_path, records)[1])
+    assert (plain, reasoned) == (f"</think><text>So.{END}", f"Hm.</think><text>So.{END}")
+    assert called.startswith("Hm.</think><tool_call>")
+
+
 def test_reasoning_and_system_messages_that_the_template_drops_are_reported(tmp_path, caplog):
     family = Family(PLAIN.template.replace("in messages", "in messages if m.role != 'system'"))
     records = [
