@@ -4,9 +4,7 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -18,7 +16,7 @@ from gptserve_model.training import stepping, validation
 from gptserve_model.training.saving.state import State
 from tests.support.models import DATA
 from tests.support.running import GPTSERVE, wait_until
-from tests.training.fruit import SMALL, TEXT, as_flags, run
+from tests.training.fruit import SMALL, TEXT, as_flags, run, train_in_two_processes
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 OPTIONS = {"steps": 120, "dropout": 0.2, "arch": "sinusoidal"}  # An epoch is 47 steps.
@@ -35,25 +33,6 @@ def assert_same_run(a, b):
     for part in (lambda s: s.model.weights, lambda s: s.moments):
         torch.testing.assert_close(*map(part, states), rtol=0, atol=0)
     torch.testing.assert_close(load_model(a).weights, load_model(b).weights, rtol=0, atol=0)
-
-
-def train_in_two_processes(text_file, options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    out = text_file.with_name("two.safetensors")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), "--local-addr", "127.0.0.1"]
-    result = subprocess.run(
-        [*launcher, "-m", "gptserve", "train", text_file, "--out", out, *as_flags(options)],
-        env=os.environ
-        | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stderr.count("The best model") == 1
-    return out
 
 
 def logged_steps(out):

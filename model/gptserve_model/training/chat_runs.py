@@ -53,7 +53,7 @@ def new_for_chat(
     if given := given_tokenizer(settings, None):
         tokenizer, defaults = given.tokenizer, given.defaults
     else:
-        tokenizer = new_tokenizer(files.training, settings)
+        tokenizer = new_tokenizer(files, settings)
         defaults = own_defaults(tokenizer)
     most_context = settings.context or DEFAULT_MAX_CONTEXT
     info = ModelInfo(name, max(tokenizer.ids) + 1, most_context, (), tokenizer, defaults)

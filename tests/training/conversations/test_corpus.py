@@ -5,10 +5,14 @@ from dataclasses import replace
 
 import pytest
 import tokenizers
+import torch
 from tokenizers import decoders, models, processors
 
 from gptserve_model.errors import ChatError, GptserveError, TextError
 from gptserve_model.tokenizers.tokenizer import Tokenizer
+from gptserve_model.training.chat_runs import conversation_files, new_for_chat
+from gptserve_model.training.data.sources import find_sources, open_sources
+from gptserve_model.training.settings import TrainSettings
 from tests.support.chats import PLAIN, Family, babbling, prompt_ids
 from tests.support.models import random_model
 from tests.training.conversations.talks import (
@@ -130,6 +134,20 @@ def test_the_last_ones_or_a_file_can_be_held_out_and_their_copies_are_not_learnt
         assert learnt_texts(corpus) == [f"It is {n}.{END}" for n in range(11, 29)]
 
 
+def test_a_new_bpe_learns_no_held_out_word_and_every_tokenizer_gets_the_same_split(tmp_path):
+    words = [f" {first}{second}x" for first in "bcdfg" for second in "aeiouy"]
+    path = write(tmp_path / "a.jsonl", [talk(word, word * (2 + at)) for at, word in enumerate(words)])
+    held_out = []
+    for tokenizer in ("char", "bpe"):
+        settings = TrainSettings(tokenizer=tokenizer, layers=1, width=32, heads=2)
+        sources = find_sources([path], settings)
+        with open_sources(sources, settings) as opened:
+            files = conversation_files(sources, opened, settings)
+            _, corpus = new_for_chat(files, settings, "new", torch.device("cpu"))
+        held_out.append({text[:4] for text in learnt_texts(corpus, corpus.validation)})
+    assert held_out[0] == held_out[1] == {word for word in words if len(corpus.tokenizer.encode(word)) > 1}
+
+
 def test_two_conversations_are_enough_and_one_is_not(tmp_path):
     _, corpus = tuned(babbling(PLAIN), write(tmp_path / "a.jsonl", sums(2)))
     assert len(corpus.training) == len(corpus.validation) == 1
@@ -182,6 +200,9 @@ def test_what_a_small_vocabulary_cannot_do_is_said(tmp_path):
         all_learnt(letters_model(), tmp_path, [talk("a", "b"), talk("a", "7")])
     with pytest.raises(TextError, match=r"line 1: an answer holds '!', at which the served model stops"):
         all_learnt(letters_model(eos="!"), tmp_path, [talk("a", "Oh! No.")])
+    with pytest.raises(TextError, match=r"line 1: an answer holds '!', at which the served model stops"):
+        model = letters_model(special=PLAIN.special, eos="!")
+        all_learnt(model, tmp_path, [talk("a", "Oh! No.")], chat_template=PLAIN.template)
     with pytest.raises(ChatError, match="use every sign"):
         all_learnt(letters_model(), tmp_path, [talk("a", LETTERS)])
     with pytest.raises(ChatError, match="--chat-template"):

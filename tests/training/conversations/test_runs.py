@@ -1,6 +1,7 @@
 """From a file of conversations to a model that answers in their manner and stops."""
 
 import json
+import os
 import subprocess
 from datetime import date
 from pathlib import Path
@@ -16,7 +17,7 @@ from gptserve_model.training import chat_runs
 from tests.support.chats import PLAIN, tokenizer_of
 from tests.support.running import GPTSERVE, serving
 from tests.training.conversations.talks import sums, talk, turns, write
-from tests.training.fruit import run
+from tests.training.fruit import run, train_in_two_processes
 
 pytestmark = pytest.mark.usefixtures("brief_reports")
 TINY = {"layers": 1, "width": 32, "heads": 2, "batch": 4, "device": "cpu"}
@@ -69,6 +70,18 @@ def test_a_run_on_text_resumes_as_text_and_one_on_conversations_as_conversations
         out, result, _ = run(path, name, resume=True, shape=TINY, steps=3)
         assert result.step == 3
         assert bool(load_checkpoint(out).defaults.chat_template) == bool(options)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="runs torchrun")
+@pytest.mark.slow
+def test_two_processes_with_unequal_passes_take_the_same_steps_as_one(tmp_path):
+    """Of three conversations, the first process has one pass, and the second has two."""
+    records = [talk(f"Say {count}.", "Aye. " * count, "Again?", "No.") for count in range(1, 13)]
+    path = write(tmp_path / "a.jsonl", records)
+    options = TINY | {"batch": 3, "accumulate": 2, "steps": 8, "precision": "float32", "tokenizer": "bpe"}
+    two = train_in_two_processes(path, options)
+    one, _, _ = run(path, "one", shape=options)
+    torch.testing.assert_close(load_checkpoint(two).weights, load_checkpoint(one).weights, rtol=0, atol=1e-3)
 
 
 def test_the_example_has_one_manner_and_no_question_twice():

@@ -15,13 +15,13 @@ from gptserve_model.training.data.conversations.dialogue import naming
 from gptserve_model.training.data.conversations.holding_out import split_conversations
 from gptserve_model.training.data.conversations.rendering import Renderer
 from gptserve_model.training.data.conversations.store import Conversations, Store, write_store
-from gptserve_model.training.data.sources import Sources
+from gptserve_model.training.data.sources import Sources, counted
 from gptserve_model.training.data.texts import TextFile, Texts
 from gptserve_model.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-RENDERING_VERSION = 2  # Raise it whenever the same files would give other examples.
+RENDERING_VERSION = 3  # Raise it whenever the same files would give other examples.
 # Set by hand. It holds nearly all of the usual chat sets' conversations, and one of them fits in a laptop's
 # memory, which a model's own context of 32,768 or more would not.
 DEFAULT_MAX_CONTEXT = 2048
@@ -57,10 +57,12 @@ class ConversationCorpus:
         self.context = settings.context or min(model.context, DEFAULT_MAX_CONTEXT)  # No example is longer.
         store = self._store(files, model)
         self._check_omissions(store, settings, model)
-        split = split_conversations(store.table, settings, bool(files.validation))
+        split = split_conversations(store.table["summary"], settings, bool(files.validation))
         self.training = Conversations(store, split.training)
         self.validation = Conversations(store, split.validation)
         self._check_split(files)
+        if copies := len(store.table) - len(self.training) - len(self.validation):
+            log.warning("Left out, as copies of held-out ones: %s.", counted(copies, "conversation"))
         self.training_tokens = int(self.training.sizes.sum())
         self.longest = store.longest
         digest = hashlib.sha256()

@@ -10,17 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptserve_model.progress import working
-from gptserve_model.training.data.conversations.dialogue import Dialogue, read_dialogues
+from gptserve_model.training.data.conversations.dialogue import read_dialogues
+from gptserve_model.training.data.conversations.holding_out import SUMMARY, summary_of
 from gptserve_model.training.data.conversations.omissions import Omissions
 from gptserve_model.training.data.conversations.rendering import Renderer
 from gptserve_model.training.data.examples import Example
-from gptserve_model.training.data.splitting import content_digest
 from gptserve_model.training.data.texts import TextFile
 
-# A conversation's examples end before number `end`. Its digests are of all of it, and of its first question.
-CONVERSATION = np.dtype(
-    [("end", "<i8"), ("tokens", "<i8"), ("digest", "<u8"), ("question", "<u8"), ("is_validation", "?")]
-)
+# A conversation's examples end before number `end`, and have `tokens` in all.
+CONVERSATION = np.dtype([("end", "<i8"), ("tokens", "<i8"), ("summary", SUMMARY)])
 ARRAYS = {
     "tokens": np.dtype("<u4"),
     "has_loss": np.dtype("?"),
@@ -57,21 +55,11 @@ def write_store(
                     out[name].write(values.astype(ARRAYS[name]).tobytes())
                 out["ends"].write(np.array(token_count, ARRAYS["ends"]).tobytes())
             if rendering.examples:
-                row = (example_count, token_count - first_token, *_digests(dialogue), is_validation)
+                row = (example_count, token_count - first_token, summary_of(dialogue, is_validation))
                 out["table"].write(np.array(row, CONVERSATION).tobytes())
             advance()
     with create("omissions.json") as file:
         file.write(json.dumps(omissions.model_dump()).encode())
-
-
-def _digests(dialogue: Dialogue) -> tuple[int, int]:
-    """They are of the text and not of its tokens, so that every model gets the same split."""
-    turns = [
-        f"{message.role}:{message.content or ''}{[call.function for call in message.tool_calls or ()]}"
-        for message in dialogue.messages
-    ]
-    question = next((turn for turn in turns if turn.startswith("user:")), turns[0])
-    return content_digest("".join(turns)), content_digest(question)
 
 
 class Store:
