@@ -20,7 +20,9 @@ from gptserve_model.training.passes.loss import Loss
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.settings import TrainSettings
 from tests.support.running import GPU, server_process, serving
+from tests.training.conversations.talks import sums, write
 from tests.training.fruit import TEXT, run
+from tests.training.lora.test_runs import BRIEF, save_base
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("brief_reports")]
 
@@ -59,13 +61,13 @@ def short_text(text_file):
     return text_file
 
 
-def run_out_of_memory(monkeypatch, when):
+def run_out_of_memory(monkeypatch, when, count=len):
     """`when` is asked before each training pass, with its number of sequences."""
 
-    def forward(module, windows, *options):
-        if when(len(windows)):
+    def forward(module, batch, *options):
+        if when(count(batch)):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return usual(module, windows, *options)
+        return usual(module, batch, *options)
 
     usual = stepping.LossModule.forward
     monkeypatch.setattr(stepping.LossModule, "forward", forward)
@@ -108,6 +110,31 @@ def test_a_compiled_run_resumes_to_the_bit(compile_with, short_text):
     run(short_text, resume=True, shape={})
     states = (State.load(path.with_suffix(".resume")).model.weights for path in (out, unbroken))
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_lora_is_compiled_as_one_graph_and_takes_the_same_steps(compile_with, text_file, tmp_path):
+    options = {"shape": BRIEF | {"init": str(save_base(tmp_path / "base.safetensors"))}, "steps": 3}
+    plain = run(text_file, "plain", precision="bfloat16", **options)[2]
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compile_with(backend)
+    compiled = run(text_file, precision="bfloat16", **options)[2]
+    assert len(graphs) == 1
+    assert [one.loss for one in compiled] == pytest.approx([one.loss for one in plain], abs=0.01)
+
+
+def test_conversations_are_split_further_when_memory_runs_out(compile_with, tmp_path, monkeypatch):
+    compiler, path = compile_with(Compiler()), write(tmp_path / "talks.jsonl", sums(20))
+    options = {"shape": {"layers": 1, "width": 32, "heads": 2, "batch": 4, "device": "cpu"}, "steps": 3}
+    split = run(path, "split", accumulate=4, **options)[0]
+    (end,) = load_model(split).defaults.eos_ids
+    run_out_of_memory(monkeypatch, lambda size: size > 1, lambda packed: int((packed.targets == end).sum()))
+    assert_same_model(run(path, **options)[0], split)
+    assert not compiler.graphs
 
 
 @pytest.mark.parametrize("stage", ["forward", "backward"])
