@@ -12,10 +12,10 @@ import gptserve
 from gptserve_model.errors import GptserveError
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.new_model import ARCHITECTURES
 from gptserve_model.training.optimizer import orthogonalise
 from gptserve_model.training.saving.state import State
+from gptserve_model.training.scoring import score_text
 from gptserve_model.training.validation import Validator
 from tests.support.models import logits, random_model
 from tests.training.fruit import TEXT, WORDS, run

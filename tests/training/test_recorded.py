@@ -12,9 +12,9 @@ from gptserve_model.graph.builder import GraphBuilder
 from gptserve_model.graph.operations import DropoutRates, View
 from gptserve_model.loading import load_model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
-from gptserve_model.training.evaluation import score_text
 from gptserve_model.training.parameters import parameters_of
 from gptserve_model.training.passes.loss import Loss
+from gptserve_model.training.scoring import score_text
 from gptserve_model.training.stepping import LossModule
 from tests.support import models
 from tests.support.graphs import FEATURES, random_model, random_tokens

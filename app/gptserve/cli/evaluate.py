@@ -6,24 +6,27 @@ from typing import Annotated
 
 import typer
 
-from gptserve_model.devices import DeviceName, choose_device
+from gptserve.cli.flags import flags
+from gptserve_model.devices import choose_device
+from gptserve_model.training.settings import TrainSettings
 
 
+@flags("settings", TrainSettings, only=("context", "encoding", "text_field", "read_as", "device"))
 def run(
     model: Annotated[
         str, typer.Argument(help="A checkpoint, a Hugging Face folder, a hub name or shakespeare.")
     ],
-    file: Annotated[Path, typer.Argument(help="The UTF-8 text to score.")],
-    device: Annotated[DeviceName, typer.Option(help="auto is CUDA if there is a GPU.")] = "auto",
+    file: Annotated[Path, typer.Argument(help="The text or the conversations to score.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    settings: TrainSettings,
 ) -> None:
-    """Measure how well a model predicts a text, in float32."""
+    """Measure how well a model predicts a text, or the answers of conversations, in float32."""
     from gptserve_model.loading import load_without_options
-    from gptserve_model.storage.files import read_text
-    from gptserve_model.training.evaluation import score_text
+    from gptserve_model.training.scoring import score_file
 
-    text = read_text(file)
-    score = score_text(load_without_options(model), text, choose_device(device))
+    file.stat()  # A mistyped name is reported before a large model is loaded.
+    score = score_file(load_without_options(model), file, settings, choose_device(settings.device))
     if as_json:
         print(json.dumps(vars(score)))
     else:

@@ -1,7 +1,7 @@
 """Makes a command's flags and help from the pydantic models that it takes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
 from types import NoneType, UnionType
@@ -65,13 +65,16 @@ class GroupedCommand(TyperCommand):
                     formatter.write_dl(records)
 
 
-def flags(parameter: str, kind: type[BaseModel], show_defaults: bool = True) -> Callable[[Command], Command]:
-    """Replace the command's `parameter` by one flag for each field of `kind`."""
+def flags(
+    parameter: str, kind: type[BaseModel], show_defaults: bool = True, only: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Replace the command's `parameter` by one flag for each field of `kind`, or for `only` some."""
+    chosen = {name: field for name, field in kind.model_fields.items() if not only or name in only}
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**values: Any) -> None:
-            own = {name: values.pop(name) for name in kind.model_fields}
+            own = {name: values.pop(name) for name in chosen}
             given = {name: value for name, value in own.items() if value is not None}
             try:
                 values[parameter] = kind(**given)
@@ -82,7 +85,7 @@ def flags(parameter: str, kind: type[BaseModel], show_defaults: bool = True) -> 
 
         kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
         declared = inspect.get_annotations(kind)  # Its own fields are listed before those that it inherits.
-        fields = sorted(kind.model_fields.items(), key=lambda item: item[0] not in declared)
+        fields = sorted(chosen.items(), key=lambda item: item[0] not in declared)
         added = [_parameter(name, field, _group(kind, name), show_defaults) for name, field in fields]
         run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in [*kept, *added]}

@@ -53,6 +53,29 @@ class TextFeed:
         return batches_of([whole[chosen]], self._device), batches_of([whole[~chosen], *last], self._device)
 
 
+class Packer:
+    """Packs conversations into passes of a size that suits a model and a device."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._pass_tokens = pass_tokens(graph, device)
+        self._block_queries = BLOCK_QUERIES if device.type == "cpu" else GPU_BLOCK_QUERIES
+
+    def passes(self, conversations: list[Conversation], at_least: int = 1) -> Iterator[Packed]:
+        """As many passes as keep each of them near the usual size."""
+        needed = ceil_div(sum(map(_length, conversations)), self._pass_tokens)
+        return self.parts(conversations, max(at_least, needed))
+
+    def parts(self, conversations: list[Conversation], count: int) -> Iterator[Packed]:
+        """Parts of nearly equal length. The longest conversations are placed first, each in the emptiest."""
+        groups: list[list[Example]] = [[] for _ in range(min(count, len(conversations)))]
+        lengths = np.zeros(len(groups), np.int64)
+        for conversation in sorted(conversations, key=_length, reverse=True):
+            emptiest = lengths.argmin()
+            groups[emptiest] += conversation
+            lengths[emptiest] += _length(conversation)
+        return (pack(examples, self._block_queries) for examples in groups)
+
+
 class ConversationFeed:
     """Its sequences are conversations, which are packed."""
 
@@ -61,16 +84,15 @@ class ConversationFeed:
     ) -> None:
         """Unless the number of passes is to be `exact`, a step of long conversations takes more of them."""
         self._corpus, self._seed, self._exact = corpus, recipe.seed, exact
-        self._pass_tokens = pass_tokens(graph, device)
-        self._block_queries = BLOCK_QUERIES if device.type == "cpu" else GPU_BLOCK_QUERIES
+        self._packer = Packer(graph, device)
+        self._counted_epoch, self._counts = -1, np.zeros(0, np.int64)
         self.epoch_tokens = corpus.training_tokens
         self.sequence_tokens = corpus.training_tokens / len(corpus.training)
 
     def tokens_in(self, count: int) -> int:
         """The tokens in the run's first `count` sequences."""
-        sizes = self._corpus.training.sizes
-        epochs, rest = divmod(count, len(sizes))
-        return epochs * self.epoch_tokens + int(sizes[_shuffled(len(sizes), self._seed, epochs)[:rest]].sum())
+        epochs, rest = divmod(count, len(self._corpus.training))
+        return epochs * self.epoch_tokens + int(self._tokens_before(epochs)[rest])
 
     def losses_in(self, sequences: range) -> int:
         """The tokens in these sequences that have a loss."""
@@ -79,34 +101,31 @@ class ConversationFeed:
 
     def passes(self, sequences: range, accumulate: int) -> Sequence[Batch]:
         """These sequences, in `accumulate` parts or more, or one part for each if they are fewer."""
-        conversations = self._conversations(sequences)
-        needed = 1 if self._exact else self._passes_for(conversations)
-        return list(self._packs(conversations, max(accumulate, needed)))
+        split = self._packer.parts if self._exact else self._packer.passes
+        return list(split(self._conversations(sequences), accumulate))
 
     def validation(self, count: int) -> tuple[Iterable[Batch], Iterable[Batch]]:
         """At most `count` of the held-out conversations, from all through them, and the others."""
-        held_out = list(self._corpus.validation)
-        stride = ceil_div(len(held_out), count)
-        chosen, others = held_out[::stride], [talk for index, talk in enumerate(held_out) if index % stride]
-        return self._packs(chosen, self._passes_for(chosen)), self._packs(others, self._passes_for(others))
+        places = range(len(self._corpus.validation))
+        stride = ceil_div(len(places), count)
+        return self._packed(places[::stride]), self._packed([place for place in places if place % stride])
 
     def _conversations(self, sequences: range) -> list[Conversation]:
         training = self._corpus.training
         places = (divmod(index, len(training)) for index in sequences)
         return [training[int(_shuffled(len(training), self._seed, epoch)[index])] for epoch, index in places]
 
-    def _passes_for(self, conversations: list[Conversation]) -> int:
-        return ceil_div(sum(map(_length, conversations)), self._pass_tokens)
+    def _packed(self, places: Sequence[int]) -> Iterator[Packed]:
+        """Nothing is read until it is asked for, since most evaluations use a small part."""
+        yield from self._packer.passes([self._corpus.validation[place] for place in places])
 
-    def _packs(self, conversations: list[Conversation], parts: int) -> Iterator[Packed]:
-        """Parts of nearly equal length. The longest conversations are placed first, each in the emptiest."""
-        groups: list[list[Example]] = [[] for _ in range(min(parts, len(conversations)))]
-        lengths = np.zeros(len(groups), np.int64)
-        for conversation in sorted(conversations, key=_length, reverse=True):
-            emptiest = lengths.argmin()
-            groups[emptiest] += conversation
-            lengths[emptiest] += _length(conversation)
-        return (pack(examples, self._block_queries) for examples in groups)
+    def _tokens_before(self, epoch: int) -> NDArray[np.int64]:
+        """For each place in this epoch's order, the tokens that come before it."""
+        if self._counted_epoch != epoch:
+            sizes = self._corpus.training.sizes
+            sizes = sizes[_shuffled(len(sizes), self._seed, epoch)]
+            self._counted_epoch, self._counts = epoch, sizes.cumsum() - sizes
+        return self._counts
 
 
 Feed = TextFeed | ConversationFeed

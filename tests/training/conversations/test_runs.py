@@ -7,6 +7,7 @@ from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,6 +83,15 @@ def test_two_processes_with_unequal_passes_take_the_same_steps_as_one(tmp_path):
     two = train_in_two_processes(path, options)
     one, _, _ = run(path, "one", shape=options)
     torch.testing.assert_close(load_checkpoint(two).weights, load_checkpoint(one).weights, rtol=0, atol=1e-3)
+
+
+def test_the_tokens_that_are_reported_are_those_of_each_steps_conversations(tmp_path):
+    path = write(tmp_path / "a.jsonl", [talk(f"Ready, {n}?", "Aye. " * n) for n in range(1, 8)])
+    held_out = write(tmp_path / "held.jsonl", sums(1))
+    _, _, reports = run(path, shape=TINY, steps=14, batch=1, validation_file=[held_out])
+    steps = np.diff([0, *(report.tokens for report in reports)]).reshape(2, 7)
+    assert steps[0].tolist() != steps[1].tolist()
+    assert np.diff(np.sort(steps)).tolist() == [[len("Aye. ")] * 6] * 2
 
 
 def test_the_example_has_one_manner_and_no_question_twice():

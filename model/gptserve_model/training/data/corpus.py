@@ -47,9 +47,8 @@ class Corpus:
             tokens = cached_tokens(sources.name, texts, validation, settings, given)
         self.name = sources.name
         self.tokenizer = tokens.tokenizer
-        self.defaults = (
-            given.defaults if given else own_defaults(tokens.tokenizer)
-        )  # A new model takes these.
+        # A new model takes these.
+        self.defaults = given.defaults if given else own_defaults(tokens.tokenizer)
 
         self.training_tokens = _training_tokens(tokens, sources, settings)
         self.training = tokens.ids[: self.training_tokens]
