@@ -72,6 +72,16 @@ def test_a_kill_during_the_evaluation_at_a_stop_loses_nothing(step, text_file, m
 
 
 @pytest.mark.usefixtures("brief_reports")
+def test_a_stop_skips_the_loss_on_all_held_out_text(text_file, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(validation, "LONG_EVALUATION_WORK", 0)
+    out, result, _ = run(text_file, stop_after=3, steps=3)
+    assert (result.step, result.validation_loss, out.exists()) == (3, None, True)
+    assert "Ctrl-C skips that" in caplog.text
+    assert run(text_file, resume=True, shape={})[1].validation_loss > 0
+
+
+@pytest.mark.usefixtures("brief_reports")
 def test_stopping_and_resuming_gives_the_unbroken_weights(text_file):
     unbroken, _, _ = run(text_file, "unbroken", **OPTIONS)
     out, result, _ = run(text_file, stop_after=5, **OPTIONS)

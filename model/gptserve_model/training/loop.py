@@ -37,7 +37,7 @@ TRAINING_SECONDS_PER_PAUSE_SECOND = 5
 
 @dataclass(frozen=True)
 class Result:
-    """Where a run ended. The loss is the best model's over all held-out text, or None after an early stop."""
+    """Where a run ended. The loss is the best model's over all held-out text, or None after a stop."""
 
     step: int
     seconds: float
@@ -178,7 +178,10 @@ class Run:
             return None
         files.finish()
         metrics.draw()
-        return Result(status.step, status.seconds, self._conclude(files) if progress == 1 else None)
+        if progress < 1:
+            return Result(status.step, status.seconds, None)
+        self._conclude(files)
+        return Result(status.step, status.seconds, self._validator.final_loss(stop))
 
     def _catch_up(self, files: RunFiles, progress: float, on_report: Callable[[Report], None]) -> MetricsLog:
         """Open the log. If the run was killed during an evaluation, make that evaluation now."""
@@ -231,8 +234,8 @@ class Run:
         finite_loss = loss if math.isfinite(loss) else None
         return replace(report, validation_loss=finite_loss, sample=sample, saved=saved), best
 
-    def _conclude(self, files: RunFiles) -> float:
-        """The best model's loss. A run can also diverge to a finite loss, and then it has not ended well."""
+    def _conclude(self, files: RunFiles) -> None:
+        """Remove the backups if the run has ended well. One that has diverged to a finite loss has not."""
         if not self._state.best:
             raise GptserveError(
                 "the validation loss was never finite, so nothing was saved; lower --learning-rate"
@@ -241,7 +244,6 @@ class Run:
             files.discard_backups()
         else:
             log.warning("The model is no better than it began. Try a lower --learning-rate, or more text.")
-        return self._validator.final_loss()
 
     def _has_improved(self) -> bool:
         """Whether the best model beats the first. Only a run with backups or an adapter can tell."""

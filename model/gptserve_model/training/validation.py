@@ -1,18 +1,23 @@
 """Measures a run on its held-out data, at a cost that stays small beside the training."""
 
+import logging
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import torch
 
 from gptserve_model.training.evaluation import total_loss
 from gptserve_model.training.feeds import ConversationFeed, Feed
-from gptserve_model.training.passes.loss import Loss, loss_count
+from gptserve_model.training.passes.loss import Batch, Loss, loss_count
 from gptserve_model.training.sampling import sample_text
 from gptserve_model.training.saving.state import State
 from gptserve_model.training.stepping import precision
 from gptserve_model.weights import Weights
+
+log = logging.getLogger(__name__)
 
 # All of these were set by hand. A run has enough evaluations to draw a curve, and a short one has fewer.
 EVALUATION_COUNT = 10
@@ -29,6 +34,7 @@ LARGE_PARAMETERS = 2 * 10**7
 MIN_TRAINED_PER_VALIDATION_TOKEN = 5
 # Two models are compared on the same tokens, so even on this few, such a ratio of losses is seldom noise.
 GLANCE_TOKENS, CLEAR_GAIN = 384, 0.97
+LONG_EVALUATION_WORK = 3 * 10**12  # This is parameters times tokens, and is a noticeable wait on a CPU.
 
 
 class Validator:
@@ -57,11 +63,21 @@ class Validator:
             )
         return total / count
 
-    def final_loss(self) -> float:
-        """The best weights' loss on all of the held-out data, in float32."""
+    def final_loss(self, stop: threading.Event) -> float | None:
+        """The best weights' loss on all of the held-out data, in float32, or None once `stop` is set."""
+
+        def until_stopped(batches: Iterable[Batch]) -> Iterable[Batch]:
+            return takewhile(lambda _: not stop.is_set(), batches)
+
         state, status = self._state, self._state.status
         assert status.validation_windows and status.best_loss is not None
-        chosen, others = self._feed.validation(status.validation_windows)
+        tokens = self._feed.held_out_tokens
+        if self._device.type == "cpu" and tokens * state.model.parameters > LONG_EVALUATION_WORK:
+            log.info(
+                "The model is saved. Its loss is now measured on all %s held-out tokens; Ctrl-C skips that.",
+                f"{tokens:,}",
+            )
+        chosen, others = map(until_stopped, self._feed.validation(status.validation_windows))
         loss = self._loss_of(state.best)
         if status.recipe.bfloat16:
             total, count = total_loss(loss, chosen, self._device)
@@ -69,7 +85,7 @@ class Validator:
             count = sum(map(loss_count, chosen))
             total = status.best_loss * count
         other_total, other_count = total_loss(loss, others, self._device)
-        return (total + other_total) / (count + other_count)
+        return None if stop.is_set() else (total + other_total) / (count + other_count)
 
     def adapter_beats_base(self) -> bool:
         """Whether the best adapter lowers the held-out loss. A glance settles it for most runs."""
