@@ -100,9 +100,9 @@ def _kind_of(file: TextFile, text_field: str) -> Kind:
 
 
 def _first_records(file: TextFile) -> tuple[list[Record], TextError | None]:
-    """Those that can be read, if the file opens with one, and any error that ended the reading."""
+    """Those that can be read, if the file is JSON by its name or its start, and any error that ended the reading."""
     found: list[Record] = []
-    if OPENS_RECORD.match(_start_of(file)):
+    if is_json(file.name) or OPENS_RECORD.match(_start_of(file)):
         try:
             with closing(read_records(file)) as records:
                 for record in islice(records, INSPECTED_RECORDS):
