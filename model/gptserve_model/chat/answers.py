@@ -49,7 +49,7 @@ class Answers:
             said = self._on_its_own(asked, answer)
         if prompts.reasoning:
             said = self._with_reasoning(said, thought, prompts.reasoning_after(asked, prompt_ids), follows)
-        ids, rest = self._ids_after(prompt, prompt_ids, said)
+        ids, rest = self._ids_after(prompt, prompt_ids, self._without_closing_turn(said))
         self._check_nothing_follows(answer, ids, rest)
 
         first = asked.messages[0]
@@ -77,6 +77,14 @@ class Answers:
         """Whether the reasoning, if there is any, is written, and before the marker that ends it."""
         markers = self._prompts.reasoning
         return thought in (said.text.rpartition(_closing_tag(markers))[0] if markers else said.text)
+
+    def _without_closing_turn(self, said: Rendered) -> Rendered:
+        """Some templates close each conversation with a turn of their own, and do not end calls before it."""
+        assert self._end.token is not None
+        end = self._tokenizer.label(self._end.token)
+        after_end = self._end.text.partition(end)[2]
+        is_turn = end in after_end and after_end.strip() != end
+        return said.without_suffix(after_end) if is_turn else said
 
     def _on_its_own(self, asked: Conversation, answer: Message) -> Rendered:
         """The answer after a bare question, for a template that changes a prompt once it is answered."""
@@ -126,8 +134,7 @@ class Answers:
         last = next((index for index, id_ in enumerate(ids) if id_ in ends), None)
         if last is None:
             # The template writes no end, or an ordinary token, which could merge with the answer's last one.
-            bare = Rendered(said.text.removesuffix(end.text), said.escaped.removesuffix(end.text))
-            ids = [*self._continuation(prompt, prompt_ids, bare), end.token]
+            ids = [*self._continuation(prompt, prompt_ids, said.without_suffix(end.text)), end.token]
             last = len(ids) - 1
         if early := self._eos_ids.intersection(ids[:last]):
             stop = self._tokenizer.label(min(early))

@@ -51,6 +51,9 @@ class Rendered:
     text: str
     escaped: str
 
+    def without_suffix(self, suffix: str) -> "Rendered":
+        return Rendered(self.text.removesuffix(suffix), self.escaped.removesuffix(suffix))
+
 
 class ChatPrompts:
     """Makes one model's prompts. Any thread may call it, and a call blocks while the template renders."""

@@ -59,10 +59,8 @@ def new_for_chat(
     info = ModelInfo(name, max(tokenizer.ids) + 1, most_context, (), tokenizer, defaults)
     info, corpus = _prepared(files, settings, info)
     needed = max(corpus.longest, len(corpus.sample_prompt) + 1)
-    corpus.context = settings.context or max(MIN_NEW_CONTEXT, 1 << (needed - 1).bit_length())
-    model = new_model(
-        name, settings.model_copy(update={"context": corpus.context}), corpus, device, info.defaults
-    )
+    context = settings.context or max(MIN_NEW_CONTEXT, 1 << (needed - 1).bit_length())
+    model = new_model(name, settings.model_copy(update={"context": context}), corpus, device, info.defaults)
     return model, corpus
 
 

@@ -162,6 +162,18 @@ def test_parallel_calls_are_all_learnt_where_a_turn_holds_one(tmp_path):
     assert learnt_texts(corpus) == [*calls, "Yes.<|eot|>"]
 
 
+def test_a_turn_that_the_template_adds_after_an_unended_call_is_not_learnt(tmp_path):
+    template = QWEN.template.replace(
+        "{% endif %}<|im_end|>\n{% endfor %}", "{% endif %}ENDING{% endfor %}ADVICE"
+    )
+    template = template.replace("ENDING", "{{ '' if m.tool_calls else '<|im_end|>' }}")
+    family = replace(QWEN, template=template.replace("ADVICE", "<|im_start|>system\nBe kind.<|im_end|>"))
+    record = {"messages": [*turns("Wet?"), *calling("Oslo"), turns("", "Yes.")[1]], "tools": TOOLS}
+    call, answer = learnt_texts(all_learnt(babbling(family), tmp_path, [record])[1])
+    assert call.endswith("</tool_call>" + END)
+    assert answer.endswith("Yes." + END)
+
+
 def test_answers_with_no_weight_or_within_a_prompt_stay_in_the_history_unlearnt(tmp_path):
     weighted = turns("a", "bad", "c", "good")
     weighted[1]["weight"] = 0

@@ -84,7 +84,7 @@ class ConversationCorpus:
         defaults, every_file = model.defaults, files.training + files.validation
         chat = (defaults.chat_template, defaults.chat_tokens, defaults.eos_ids, self.tokenizer.definition)
         today = self.today if "strftime_now" in (defaults.chat_template or "") else None
-        # The names count, since the entry has the places of what was left out.
+        # The files' names are in the key, since the entry's warnings name them.
         names = [(str(file.name), file.encoding) for file in every_file]
         key = ("conversations", RENDERING_VERSION, chat, today, self.context, names, len(files.training))
 
@@ -94,7 +94,7 @@ class ConversationCorpus:
         return cached(key, every_file, write, Store)
 
     def _check_omissions(self, store: Store, settings: TrainSettings, model: ModelInfo) -> None:
-        """Without its longer half, a set would teach something else, so that takes an explicit --context."""
+        """Losing over half of a set changes what it teaches, so that needs an explicit --context."""
         omissions = store.omissions
         omissions.report(self.context)
         too_long = omissions.counts.get("too_long", 0)

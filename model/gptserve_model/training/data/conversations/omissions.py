@@ -38,7 +38,9 @@ class Omissions(BaseModel):
     """For each kind, the number of conversations and the places of the first few."""
 
     conversations: int = 0  # This counts all that were read.
-    needed_context: int = 0  # It would hold the first answer of each that did not fit.
+    needed_context: int = (
+        0  # This context would hold the first answer of every conversation that is too long.
+    )
     counts: dict[Kind, int] = {}
     places: dict[Kind, list[str]] = {}
 

@@ -100,7 +100,7 @@ def _kind_of(file: TextFile, text_field: str) -> Kind:
 
 
 def _first_records(file: TextFile) -> tuple[list[Record], TextError | None]:
-    """Those that can be read, if the file is JSON by its name or its start, and any error that ended the reading."""
+    """The first records of a file that seems to be JSON, and any error that ended the reading."""
     found: list[Record] = []
     if is_json(file.name) or OPENS_RECORD.match(_start_of(file)):
         try:

@@ -140,7 +140,8 @@ class Renderer:
         turns = []
         weight = 1
         for message in messages:
-            if message["role"] == "assistant":  # A call that got a turn of its own has the weight before it.
+            # Of the turns that parallel calls were split into, only the first has the message's weight.
+            if message["role"] == "assistant":
                 weight = message.get("weight", weight)
             message.pop("weight", None)
             turns.append(({"content": ""} | message, message["role"] == "assistant" and bool(weight)))

@@ -20,7 +20,7 @@ class SegmentTokenizer(Tokenizer):
             if token.special and not (token.single_word or token.normalized)
             if token.content[0] not in inner_letters and not token.content[0].isspace()
         ]
-        # A token that takes the space before it would reach into the segment before.
+        # A token with lstrip swallows the white space before it, which a cut there would keep from it.
         takers = [token.content for token in self.added.values() if token.lstrip]
         names = [name for name in names if not any(taker.startswith(name) for taker in takers)]
         self._boundary = re.compile(f"(?={'|'.join(map(re.escape, names))})" if names else "(?!)")

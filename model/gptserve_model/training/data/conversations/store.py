@@ -17,7 +17,7 @@ from gptserve_model.training.data.conversations.rendering import Renderer
 from gptserve_model.training.data.examples import Example
 from gptserve_model.training.data.texts import TextFile
 
-# A conversation's examples end before number `end`, and have `tokens` in all.
+# `end` counts the examples of this conversation and of all before it. `tokens` counts only its own.
 CONVERSATION = np.dtype([("end", "<i8"), ("tokens", "<i8"), ("summary", SUMMARY)])
 ARRAYS = {
     "tokens": np.dtype("<u4"),
