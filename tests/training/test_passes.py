@@ -8,18 +8,24 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import DropoutRates
+from gptserve_model.model import Model
 from gptserve_model.tokenizers.tokenizer import Tokenizer
 from gptserve_model.training import sampling
 from gptserve_model.training.data.examples import Example
 from gptserve_model.training.data.packing import pack
+from gptserve_model.training.initialization import initial_weights
 from gptserve_model.training.lora.adapter import new_adapter
 from gptserve_model.training.lora.merging import merged
 from gptserve_model.training.lora.targets import targets_of
+from gptserve_model.training.new_model import ARCHITECTURES
 from gptserve_model.training.passes import loss as losses
 from gptserve_model.training.passes import products
+from gptserve_model.training.passes.gate import find_gates
 from gptserve_model.training.passes.loss import Loss
+from gptserve_model.weights import weight_shapes, with_derived
 from tests.support.graphs import SEEDS, random_model, random_tokens
 
 NO_DROPOUT = DropoutRates()
@@ -158,3 +164,35 @@ def test_a_sample_is_what_the_merged_model_writes_with_no_cache(monkeypatch):
         first = len(ids) - 12 if len(ids) - first > 24 else first
         ids.append(int(Interpreter(model.graph, weights, torch.tensor(ids[first:])).logits()[-1].argmax()))
     assert sample == b"".join(map(tokenizer.piece, ids)).decode(errors="replace")
+
+
+def small_llama(**changes):
+    sizes = {"vocab_size": 64, "context": 40, "width": 64, "layers": 2, "heads": 4, "kv_heads": 2}
+    return ModelConfig(**sizes, head_size=16, mlp_width=48, **ARCHITECTURES["llama"] | changes)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_fused_gates_learn_what_their_parts_would(recompute):
+    config, generator = small_llama(), torch.Generator().manual_seed(0)
+    drawn = {
+        name: torch.randn(shape, generator=generator) / 4 for name, shape in weight_shapes(config).items()
+    }
+    model = Model("llama", config, drawn, None, GenerationDefaults())
+    weights, examples = trainable(model), examples_for(model)
+    tensors = with_derived(config, weights)
+    assert len(find_gates(model.graph)) == 2
+    ours = Loss(model.graph, tensors)(pack(examples, 16), NO_DROPOUT, recompute)
+    assert_same_gradients(ours, plain_loss(model.graph, tensors, examples), weights)
+
+
+def test_a_new_models_heads_each_look_at_one_of_the_last_tokens():
+    config, peaks = small_llama(), []
+    model = Model("new", config, initial_weights(config, 0), None, GenerationDefaults())
+
+    class Watcher(Interpreter):
+        def attend(self, index, layer, q, k, v):
+            peaks.append((39 - layer.weights(q, k)[:, :, -1].mean(0).argmax(-1)).tolist())
+            return layer.attend(q, k, v)
+
+    Watcher(model.graph, model.tensors(), random_tokens(model, 64, 40)).logits()
+    assert peaks == [[1, 2, 3, 4]] * 2

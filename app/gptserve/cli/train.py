@@ -1,5 +1,6 @@
 """`gptserve train`."""
 
+import gc
 import logging
 import signal
 import sys
@@ -26,8 +27,12 @@ def run(
     settings: TrainSettings,
 ) -> None:
     """Train a model on your text. Options that are left out are chosen for your machine and text."""
+    gc.disable()  # Collections over torch's objects would take half a second, while importing and at exit.
     from gptserve.cli.training_display import TrainingDisplay
     from gptserve_model.training.loop import train
+
+    gc.freeze()
+    gc.enable()
 
     stop = threading.Event()
     received = []

@@ -110,19 +110,22 @@ class Interpreter:
             index = stack.pop()
             if index not in needed and index not in self._values:
                 needed.add(index)
-                stack += self.graph.nodes[index].inputs
+                stack += self._inputs(index)
         return sorted(needed)
 
     def _evaluate(self, order: Sequence[int], kept: set[int]) -> None:
         """Compute nodes in order, and drop each value after its last use."""
-        nodes = self.graph.nodes
-        last_reader = {source: index for index in order for source in nodes[index].inputs}
+        last_reader = {source: index for index in order for source in self._inputs(index)}
         for index in order:
             self._values[index] = self._compute(index)
-            for source in set(nodes[index].inputs) - kept:
+            for source in set(self._inputs(index)) - kept:
                 if last_reader[source] == index:
                     del self._values[source]
                     self._pieces.pop(source, None)
+
+    def _inputs(self, index: int) -> tuple[int, ...]:
+        """The nodes that `_compute` reads. A subclass that fuses several nodes skips those between."""
+        return self.graph.nodes[index].inputs
 
     def _compute(self, index: int) -> Tensor:
         node = self.graph.nodes[index]

@@ -20,7 +20,7 @@ from gptserve_model.training.recipe import Recipe
 BYTES_PER_PARAMETER = 12  # The weight, its gradient and at least one moment are each a float32.
 MAX_STEP_TOKENS = 1 << 26  # The largest published runs take about 60M tokens in a step.
 # A CPU's products reach their full rate at a few hundred rows, and more would only take memory.
-PASS_BYTES, GPU_PASS_BYTES, MIN_PASS_TOKENS = 600 << 20, 8 << 30, 384
+PASS_BYTES, GPU_PASS_BYTES, MIN_PASS_TOKENS = 480 << 20, 8 << 30, 384
 KEPT_SHARE = 0.4  # Set by hand, to leave the rest of the memory to the weights and to other programs.
 
 

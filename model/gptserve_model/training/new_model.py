@@ -10,6 +10,7 @@ from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.model import Model
 from gptserve_model.training.data.corpus import Corpus
+from gptserve_model.training.initialization import initial_weights
 from gptserve_model.training.limits import check_weights_fit
 from gptserve_model.training.recipe import default_shape
 from gptserve_model.training.settings import Arch, TrainSettings
@@ -58,16 +59,7 @@ def new_model(
     shapes = weight_shapes(config)
     check_weights_fit(sum(map(math.prod, shapes.values())), device)
 
-    generator = torch.Generator().manual_seed(settings.seed)
-    weights = {}
-    for tensor, shape in shapes.items():
-        if tensor.endswith((".bias", "_out.weight")):  # Every block then starts as the identity.
-            weights[tensor] = torch.zeros(shape)
-        elif tensor.endswith("norm.weight"):
-            weights[tensor] = torch.ones(shape)
-        else:
-            weights[tensor] = torch.randn(shape, generator=generator) * shape[1] ** -0.5 / 2
-    return Model(name, config, weights, corpus.tokenizer, defaults)
+    return Model(name, config, initial_weights(config, settings.seed), corpus.tokenizer, defaults)
 
 
 def _default_heads(width: int, kv_heads: int) -> int:

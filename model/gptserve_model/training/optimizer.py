@@ -12,8 +12,8 @@ from gptserve_model.training.recipe import Recipe
 from gptserve_model.weights import Weights
 
 WEIGHT_DECAY = 0.1  # This is the usual value for GPTs.
-# Set by hand, as a share of Muon's rate. benchmarks/training.py measures the defaults as a whole.
-ADAM_RATE_SHARE = 0.13
+NEWTON_SCHULZ_STEPS = 5
+ROW_SQUARE_DECAY = 0.95  # This is NorMuon's published value.
 
 
 class Optimizer:
@@ -38,8 +38,8 @@ class Optimizer:
         rate = self._recipe.learning_rate * share
         if self._muon:
             # Early gradients go stale fast, so the momentum starts low.
-            self._step_muon(rate, momentum=min(0.95, 0.8 + step / 10_000))
-            self._step_adam(self._adam, step, rate * ADAM_RATE_SHARE, 0.0)
+            self._step_muon(rate, momentum=min(0.95, self._recipe.muon.first_momentum + step / 10_000))
+            self._step_adam(self._adam, step, rate * self._recipe.muon.adam_rate_share, 0.0)
         else:
             self._step_adam([n for n in self._adam if n in self._decayed], step, rate, WEIGHT_DECAY)
             self._step_adam([n for n in self._adam if n not in self._decayed], step, rate, 0.0)
@@ -73,10 +73,24 @@ class Optimizer:
         for (outputs, inputs), pairs in by_shape.items():
             directions = torch.stack([direction for _, direction in pairs])
             updates = orthogonalise(directions.bfloat16() if self._recipe.bfloat16 else directions).float()
+            if self._recipe.muon.normalizes_rows:
+                self._normalize_rows(updates)
             parts = [part for part, _ in pairs]
             steps = [update.reshape(part.shape) for part, update in zip(parts, updates, strict=True)]
-            torch._foreach_mul_(parts, 1 - rate * WEIGHT_DECAY)
+            if self._decayed:
+                torch._foreach_mul_(parts, 1 - rate * WEIGHT_DECAY)
             torch._foreach_add_(parts, steps, alpha=-rate * max(1.0, outputs / inputs) ** 0.5)
+
+    def _normalize_rows(self, updates: Tensor) -> None:
+        """Divide each row of [matrices, outputs, inputs] by its recent size, and keep each matrix's norm."""
+        name = "rows.{}x{}".format(*updates.shape[1:])
+        squares = torch.linalg.vector_norm(updates, dim=2, keepdim=True).square_()
+        recent = self._moments.setdefault(name, torch.zeros_like(squares)).lerp_(
+            squares, 1 - ROW_SQUARE_DECAY
+        )
+        weights = (recent + 1e-20).reciprocal_()
+        kept_norm = squares.sum(1, keepdim=True) / ((squares * weights).sum(1, keepdim=True) + 1e-20)
+        updates *= (weights * kept_norm).sqrt_()
 
 
 def _gradient(weight: Tensor) -> Tensor:
@@ -88,9 +102,17 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring every singular value near 1, by Muon's five Newton-Schulz steps with its usual coefficients."""
     tall = matrices.shape[1] > matrices.shape[2]
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+    # Steps may be taken on the small Gram matrix, and applied to `x` together. That pays for an oblong
+    # matrix, and needs float32, since it squares the condition number.
+    together = x.dtype == torch.float32 and max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    for steps in (NEWTON_SCHULZ_STEPS,) if together else (1,) * NEWTON_SCHULZ_STEPS:
+        factor = _newton_schulz_factor(x.mT @ x if tall else x @ x.mT, steps)
         x = x @ factor if tall else factor @ x
     return x
+
+
+def _newton_schulz_factor(gram: Tensor, steps: int) -> Tensor:
+    """What so many steps multiply a matrix by. All are polynomials of its Gram matrix, so they commute."""
+    factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return factor if steps == 1 else _newton_schulz_factor(factor @ gram @ factor, steps - 1) @ factor

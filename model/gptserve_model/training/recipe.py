@@ -12,7 +12,7 @@ from gptserve_model.graph.operations import Dropout, DropoutRates
 from gptserve_model.model import Model
 from gptserve_model.training.data.conversations.corpus import ConversationCorpus
 from gptserve_model.training.data.corpus import Corpus
-from gptserve_model.training.settings import TrainSettings
+from gptserve_model.training.settings import Schedule, TrainSettings
 
 AnyCorpus = Corpus | ConversationCorpus
 Kind = Literal["new", "full", "lora"]  # A run trains a new model, all of one from --init, or an adapter.
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     step_tokens: int
 
 
-# The constants from here on were set by hand. benchmarks/training.py measures the CPU's defaults as a whole.
+# The constants from here on were set by hand. benchmarks/training/ measures the CPU's as a whole.
 CPU_SHAPE = Shape(4, 128, 128, 2048)
 # A GPU gets the first shape whose key, in tokens, the corpus reaches. The largest is GPT-2's.
 GPU_SHAPES = {
@@ -39,16 +39,28 @@ GPU_SHAPES = {
 CPU_RUN_WORK, GPU_RUN_WORK = 10**13, 5 * 10**17
 MAX_EPOCHS, MAX_FINE_TUNING_EPOCHS = 20, 3  # Beyond these, a model mostly learns the text by heart.
 MICRO_BATCH_WORK = {"cpu": 10**11, "gpu": 10**12}  # This bounds the memory of one forward pass.
-WARMUP_STEPS = {"muon": 10, "adamw": 100}  # AdamW needs longer, because its second moments start at zero.
+WARMUP_STEPS = {"muon": 3, "adamw": 100}  # AdamW needs longer, because its second moments start at zero.
 MIN_STEPS = 50
+SHORT_RUN_STEPS = 1000  # Gradients go stale so fast in a short run that it gains from less momentum.
+WSD_DECAY_SHARE = 0.6  # The schedule is warmup, stable, decay, and this share of the budget is the decay.
 PEAK_LEARNING_RATES: dict[Kind, dict[str, float]] = {
     "new": {"muon": 0.03, "adamw": 1e-3},
     "full": {"muon": 3e-3, "adamw": 1e-4},
-    "lora": {"muon": 5e-3, "adamw": 1e-3},
+    "lora": {"muon": 3e-3, "adamw": 1e-3},
 }
 # A step of conversations holds about this many tokens, and a small set is cut into at least so many steps.
 CONVERSATION_STEP_TOKENS = {"cpu": 512, "gpu": 8192}
 MIN_EPOCH_STEPS = 40
+
+
+class MuonRecipe(BaseModel):
+    """The details of Muon's steps. The defaults are for fine-tuning, and for a state that names none."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    first_momentum: float = 0.8
+    adam_rate_share: float = 0.13  # AdamW takes the other tensors, at this share of Muon's rate.
+    normalizes_rows: bool = False  # As in NorMuon, each output of a matrix then changes about equally.
 
 
 class Recipe(BaseModel):
@@ -64,12 +76,13 @@ class Recipe(BaseModel):
     optimizer: Literal["muon", "adamw"]
     learning_rate: float
     warmup_steps: int
-    schedule: Literal["linear", "cosine"]
+    schedule: Schedule
     clip: float
     dropout: float | None
     dropout_sites: tuple[str, ...]
     bfloat16: bool
     seed: int
+    muon: MuonRecipe = MuonRecipe()
 
     def progress(self, step: int, seconds: float) -> float:
         """The share of the budget that is spent."""
@@ -81,7 +94,11 @@ class Recipe(BaseModel):
 
     def rate_share(self, step: int, progress: float) -> float:
         """The share of the peak learning rate for the step after `step`."""
-        decay = 1 - progress if self.schedule == "linear" else 0.55 + 0.45 * math.cos(math.pi * progress)
+        decay = {
+            "linear": 1 - progress,
+            "cosine": 0.55 + 0.45 * math.cos(math.pi * progress),
+            "wsd": min(1.0, (1 - progress) / WSD_DECAY_SHARE),
+        }[self.schedule]
         return min(1.0, (step + 1) / self.warmup_steps) * decay
 
     def dropout_after(self, epochs: float, authors: DropoutRates) -> DropoutRates:
@@ -119,6 +136,9 @@ def make_recipe(
     passes = math.ceil(step_work / MICRO_BATCH_WORK["gpu" if gpu else "cpu"]) if is_text else 1
     kind: Kind = "lora" if settings.lora else "full" if settings.init else "new"
     optimizer = settings.optimizer or ("adamw" if kind == "full" else "muon")
+    is_new_with_muon = kind == "new" and optimizer == "muon"
+    is_short = (steps or math.inf) < SHORT_RUN_STEPS or (settings.minutes or math.inf) < 1
+    muon = MuonRecipe(first_momentum=0.7 if is_short else 0.8, adam_rate_share=0.2, normalizes_rows=True)
     own_dropout = {"sinusoidal": ("embedding", "attention", "residual"), "learned": ("residual",)}.get(
         settings.arch or ""
     )
@@ -131,12 +151,13 @@ def make_recipe(
         optimizer=optimizer,
         learning_rate=settings.learning_rate or PEAK_LEARNING_RATES[kind][optimizer],
         warmup_steps=max(1, min(WARMUP_STEPS[optimizer], (steps or 100) // 10)),
-        schedule=settings.schedule,
+        schedule=settings.schedule or ("wsd" if is_new_with_muon else "linear"),
         clip=settings.clip,
         dropout=0.1 if own_dropout and settings.dropout is None else settings.dropout,
         dropout_sites=own_dropout or _dropout_sites(model.graph, settings),
         bfloat16=settings.precision == "bfloat16" or (settings.precision == "auto" and has_bfloat16(device)),
         seed=settings.seed,
+        muon=muon if is_new_with_muon else MuonRecipe(),
     )
 
 

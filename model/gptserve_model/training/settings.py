@@ -10,6 +10,7 @@ from gptserve_model.chat.template_setting import TemplateSource, template_source
 from gptserve_model.config import SIZE_LIMITS
 from gptserve_model.devices import DeviceName
 
+Schedule = Literal["linear", "cosine", "wsd"]
 Arch = Literal["llama", "gpt2", "sinusoidal", "learned"]
 
 # Each is far beyond any real run. They keep a slip of the hand from overflowing a recipe's arithmetic.
@@ -101,7 +102,10 @@ class TrainSettings(BaseModel):
     learning_rate: float | None = Field(
         None, gt=0, le=MAX_LEARNING_RATE, description="The optimiser's peak rate."
     )
-    schedule: Literal["linear", "cosine"] = Field("linear", description="Down to zero, or down to a tenth.")
+    schedule: Schedule | None = Field(
+        None,
+        description="linear falls to zero, wsd does after holding the peak, and cosine falls to a tenth.",
+    )
     clip: float = Field(1.0, gt=0, description="The largest norm of a step's gradient.")
     dropout: float | None = Field(None, ge=0, lt=1, description="By default it grows as the text repeats.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(

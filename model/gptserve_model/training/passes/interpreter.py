@@ -1,7 +1,7 @@
 """The interpreter as training runs it: with LoRA, frozen weights in any dtype, and packed examples."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import Lookup, Norm, View
 from gptserve_model.training.data.packing import Packed
 from gptserve_model.training.lora.adapter import Adapter
+from gptserve_model.training.passes.gate import SwiGlu
 from gptserve_model.training.passes.norm import RmsNorm
 from gptserve_model.training.passes.products import FrozenLinear
 
@@ -22,10 +23,12 @@ class TrainingInterpreter(Interpreter):
 
     adapter: Adapter | None = None
     packed: Packed | None = None  # The tokens and positions are then its own.
+    gates: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # These are from `find_gates`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+        self._gates = {} if torch.compiler.is_compiling() else self.gates
 
     def values(self, outputs: Sequence[int], given: Mapping[int, Tensor]) -> list[Tensor]:
         """As `run`, but a value that is the same for every token stays one vector."""
@@ -84,10 +87,16 @@ class TrainingInterpreter(Interpreter):
             ]
         return self._masks[key]
 
+    def _inputs(self, index: int) -> tuple[int, ...]:
+        return self._gates.get(index) or super()._inputs(index)
+
     def _compute(self, index: int) -> Tensor:
         node = self.graph.nodes[index]
         if isinstance(node, Norm) and (normalized := self._rms_norm(node)) is not None:
             return normalized
+        if index in self._gates:
+            gated: Tensor = SwiGlu.apply(*(self._values[source] for source in self._gates[index]))
+            return gated
         value = super()._compute(index)
         return value.float() if isinstance(node, Lookup) else value
 

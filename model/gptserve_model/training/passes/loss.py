@@ -15,6 +15,7 @@ from gptserve_model.graph.operations import Linear, reads_other_tokens
 from gptserve_model.training.data.packing import Packed
 from gptserve_model.training.lora.adapter import Adapter
 from gptserve_model.training.passes.cross_entropy import LinearCrossEntropy
+from gptserve_model.training.passes.gate import find_gates
 from gptserve_model.training.passes.interpreter import TrainingInterpreter
 from gptserve_model.weights import Weights
 
@@ -63,6 +64,13 @@ class Loss:
     def __init__(self, graph: Graph, tensors: Weights, adapter: Adapter | None = None) -> None:
         self._graph, self._tensors, self._adapter = graph, tensors, adapter
         self._stages = Stages.of(graph)
+        # A product is fused only if no stage ends between its nodes.
+        handed_on = {index for stage in (*self._stages.layers, self._stages.head_inputs) for index in stage}
+        self._gates = {
+            product: sources
+            for product, sources in find_gates(graph).items()
+            if not handed_on & _between(graph, product, sources)
+        }
         _ = graph.readers  # torch.compile cannot follow the first use of a cached property.
 
     def __call__(self, batch: Batch, dropout: AnyDropout, recompute: bool = False) -> Tensor:
@@ -73,7 +81,7 @@ class Loss:
             packed, tokens, targets = None, batch[:, :-1], batch[:, 1:].flatten()
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         run = TrainingInterpreter(
-            self._graph, self._tensors, tokens, positions, dropout, self._adapter, packed
+            self._graph, self._tensors, tokens, positions, dropout, self._adapter, packed, self._gates
         )
         values: Values = {}
         for outputs in self._stages.layers if recompute else self._stages.layers[-1:]:
@@ -117,6 +125,11 @@ class Loss:
         if len(starts) == 1 or not torch.is_grad_enabled():
             return torch.stack([loss_from(start) for start in starts]).sum()
         return torch.stack([checkpoint(loss_from, start, use_reentrant=False) for start in starts]).sum()
+
+
+def _between(graph: Graph, node: int, sources: tuple[int, ...]) -> set[int]:
+    inputs = set(graph.nodes[node].inputs) - set(sources)
+    return inputs.union(*(_between(graph, index, sources) for index in inputs))
 
 
 def _values(run: TrainingInterpreter, outputs: Sequence[int], given: Mapping[int, Tensor]) -> Values:
