@@ -1,6 +1,7 @@
 """The samples that show how a run is getting on."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +26,7 @@ def sample_text(
     generator = torch.Generator().manual_seed(0)
     graph, tensors, mask = model.graph, model.tensors(), logit_mask(model.info)
     device = next(iter(tensors.values())).device
+    is_narrow = device.type == "cpu" and any(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
     ids = list(prompt)
     cache: Cache = {}
     first = computed = max(0, len(ids) - graph.context)
@@ -35,7 +37,9 @@ def sample_text(
         tokens = torch.tensor(ids[computed:], device=device)
         positions = torch.arange(computed - first, len(ids) - first, device=device)
         run = _Caching(graph, tensors, tokens, positions, adapter=adapter, cache=cache)
-        (logits,) = run.logits_at([slice(-1, None)])
+        # For one token, widening the weights would take longer than multiplying by them.
+        with torch.autocast(device.type, torch.bfloat16) if is_narrow and len(tokens) == 1 else nullcontext():
+            (logits,) = run.logits_at([slice(-1, None)])
         scores = logits[0].float().cpu() / TEMPERATURE + (0 if mask is None else mask)
         token = int((scores - torch.empty_like(scores).exponential_(generator=generator).log()).argmax())
         if is_chat and token in model.defaults.eos_ids:

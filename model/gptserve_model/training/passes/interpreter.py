@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,12 @@ from torch.nn import functional as F
 
 from gptserve_model.graph.attention import AttentionLayer
 from gptserve_model.graph.interpreter import Interpreter
-from gptserve_model.graph.operations import Lookup, Norm, View
+from gptserve_model.graph.operations import Linear, Lookup, Norm, View
 from gptserve_model.training.data.packing import Packed
 from gptserve_model.training.lora.adapter import Adapter
 from gptserve_model.training.passes.gate import SwiGlu
-from gptserve_model.training.passes.norm import RmsNorm
-from gptserve_model.training.passes.products import FrozenLinear
+from gptserve_model.training.passes.norm import rms_norm
+from gptserve_model.training.passes.products import Formula, FrozenLinear
 
 
 @dataclass
@@ -28,6 +29,7 @@ class TrainingInterpreter(Interpreter):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+        self._formulas: dict[int, Formula] = {}
         self._gates = {} if torch.compiler.is_compiling() else self.gates
 
     def values(self, outputs: Sequence[int], given: Mapping[int, Tensor]) -> list[Tensor]:
@@ -92,34 +94,40 @@ class TrainingInterpreter(Interpreter):
 
     def _compute(self, index: int) -> Tensor:
         node = self.graph.nodes[index]
-        if isinstance(node, Norm) and (normalized := self._rms_norm(node)) is not None:
-            return normalized
-        if index in self._gates:
-            gated: Tensor = SwiGlu.apply(*(self._values[source] for source in self._gates[index]))
-            return gated
+        if isinstance(node, Linear):
+            (source,) = node.inputs
+            return self._linear(self._values[source], node.matrix, node.bias, self._formulas.get(source))
+        if formula := self._formula(index):
+            if self.adapter and torch.is_grad_enabled():
+                self._formulas[index] = formula
+            return formula.function(*formula.operands)
         value = super()._compute(index)
         return value.float() if isinstance(node, Lookup) else value
 
-    def _rms_norm(self, node: Norm) -> Tensor | None:
-        """The result by our own gradient, where that applies. A compiler or a GPU fuses torch's."""
+    def _formula(self, index: int) -> Formula | None:
+        """The function of our own that computes a node, if there is one."""
+        if index in self._gates:
+            return Formula(SwiGlu.apply, tuple(self._values[source] for source in self._gates[index]))
+        node = self.graph.nodes[index]
+        if not isinstance(node, Norm) or node.centred or node.bias or torch.compiler.is_compiling():
+            return None
         x = self._values[node.inputs[0]]
-        usual = not node.centred and not node.bias and (node.gain is None or node.gain.size == node.size)
-        if not (usual and x.is_cpu and x.dtype == torch.float32) or torch.compiler.is_compiling():
+        if not (x.is_cpu and x.dtype == torch.float32) or (node.gain and node.gain.size != node.size):
             return None
         gain = self._vector(node.gain) if node.gain else x.new_ones(node.size)
-        normalized: Tensor = RmsNorm.apply(x.reshape(-1, node.size).contiguous(), gain.contiguous(), node.eps)
-        return normalized.view(x.shape)
+        return Formula(partial(rms_norm, eps=node.eps), (x, gain))
 
-    def _linear(self, x: Tensor, matrix: View, bias: View | None) -> Tensor:
-        weight, adapter = self._matrix(matrix), self.adapter
-        if adapter is None and weight.dtype == torch.float32:
+    def _linear(self, x: Tensor, matrix: View, bias: View | None, formula: Formula | None = None) -> Tensor:
+        """`formula` gives `x`, which then need not be kept for the backward pass."""
+        adapter = self.adapter
+        if adapter is None and self.weights[matrix.name].dtype == torch.float32:
             return super()._linear(x, matrix, bias)
         rows, weight, shift = self.linear_operands(x, matrix, bias)
         down = up = None
         if adapter and (pair := adapter.pairs.get(matrix)):
             down = (adapter.weights[pair.down] * adapter.scale).to(rows.dtype)
             up = adapter.weights[pair.up].to(rows.dtype)
-        result: Tensor = FrozenLinear.apply(rows, weight, down, up)
+        result: Tensor = FrozenLinear.apply(rows, weight, down, up, formula)
         result = result if shift is None else result + shift.to(result.dtype)
         return result.view(*x.shape[:-1], result.shape[-1])
 

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 
-class RmsNorm(torch.autograd.Function):
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Normalizes each group of features that is as long as the gain."""
+    normalized: Tensor = _RmsNorm.apply(x.reshape(-1, len(gain)).contiguous(), gain.contiguous(), eps)
+    return normalized.view(x.shape)
+
+
+class _RmsNorm(torch.autograd.Function):
     """Normalizes each row of [rows, size], and multiplies by a gain."""
 
     @staticmethod
