@@ -32,6 +32,7 @@ class TextFeed:
     def __init__(self, corpus: Corpus, recipe: Recipe, device: torch.device) -> None:
         self._corpus, self._context, self._seed, self._device = corpus, recipe.context, recipe.seed, device
         self.epoch_tokens, self.sequence_tokens = corpus.training_tokens, float(recipe.context)
+        self.validation_tokens = len(corpus.validation)
         self.held_out_tokens = len(corpus.validation)
 
     def tokens_in(self, count: int) -> int:
@@ -88,6 +89,7 @@ class ConversationFeed:
         self._packer = Packer(graph, device)
         self._counted_epoch, self._counts = -1, np.zeros(0, np.int64)
         self.epoch_tokens = corpus.training_tokens
+        self.validation_tokens = int(corpus.validation.sizes.sum())
         self.sequence_tokens = corpus.training_tokens / len(corpus.training)
         self.held_out_tokens = int(corpus.validation.sizes.sum())
 

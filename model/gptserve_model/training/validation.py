@@ -29,9 +29,10 @@ TRAINED_PER_SAMPLE_TOKEN = 4000
 GPU_TRAINED_PER_SAMPLE_TOKEN = 100_000  # There, Python takes as long over one token as over a whole step.
 MIN_VALIDATION_TOKENS = 4096  # With fewer, noise would choose the best model.
 MIN_SAMPLE_TOKENS, MAX_SAMPLE_TOKENS = 24, 200  # A sample is from a few words to a few lines long.
-# From this size on, even the smallest evaluation takes a CPU a second, so a short run has fewer of them.
-LARGE_PARAMETERS = 2 * 10**7
+# From this size on, even the smallest evaluation takes a CPU a tenth of a second, so a short run has fewer.
+LARGE_PARAMETERS = 500_000
 MIN_TRAINED_PER_VALIDATION_TOKEN = 5
+SAMPLE_COST_TOKENS = 1024  # A sample and a save take about as long as validating on this many.
 # Two models are compared on the same tokens, so even on this few, such a ratio of losses is seldom noise.
 GLANCE_TOKENS, CLEAR_GAIN = 384, 0.97
 LONG_EVALUATION_WORK = 3 * 10**12  # This is parameters times tokens, and is a noticeable wait on a CPU.
@@ -45,7 +46,8 @@ class Validator:
         recipe = state.status.recipe
         is_short = recipe.minutes and recipe.minutes < SHORT_RUN_MINUTES
         self.evaluations = SHORT_RUN_EVALUATION_COUNT if is_short else EVALUATION_COUNT
-        self.min_trained_tokens = MIN_TRAINED_PER_VALIDATION_TOKEN * MIN_VALIDATION_TOKENS
+        least_cost = min(MIN_VALIDATION_TOKENS, feed.validation_tokens) + SAMPLE_COST_TOKENS
+        self.min_trained_tokens = MIN_TRAINED_PER_VALIDATION_TOKEN * least_cost
         if recipe.steps and device.type == "cpu" and state.model.parameters >= LARGE_PARAMETERS:
             affordable = int(recipe.steps * recipe.batch * feed.sequence_tokens / self.min_trained_tokens)
             self.evaluations = max(1, min(self.evaluations, affordable))

@@ -50,6 +50,9 @@ class TrainingInterpreter(Interpreter):
         packed = self.packed
         if packed is None:
             return super().attend(index, layer, q, k, v)
+        group = layer.node.heads // layer.node.kv_heads
+        if layer.is_plain and not q.is_cpu:  # No fused kernel of a GPU takes a mask with shared KV heads.
+            k, v, group = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0), 1
         # With tokens as the first axis, the gathers and the join move whole rows.
         queries = q.transpose(0, 1).split(packed.query_counts)
         keys, values = (
@@ -62,7 +65,7 @@ class TrainingInterpreter(Interpreter):
             node, masks = layer.node, self._masks_of(layer, packed, q.dtype)
             parts = [
                 F.scaled_dot_product_attention(
-                    q, k, v, mask, layer.dropout, scale=node.scale, enable_gqa=node.heads > node.kv_heads
+                    q, k, v, mask, layer.dropout, scale=node.scale, enable_gqa=group > 1
                 )
                 for (q, k, v), mask in zip(blocks, masks, strict=True)
             ]
