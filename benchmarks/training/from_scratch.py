@@ -1,10 +1,10 @@
 """`gptserve train` against nanoGPT's own script, with the CPU recipe from its README.
 
-    python -m benchmarks.training.from_scratch tinyshakespeare.txt path/to/nanoGPT --steps 100 150
+    python -m benchmarks.training.from_scratch tinyshakespeare.txt path/to/nanoGPT --steps 100 --seconds 4
 
-Both train by character at 4 layers, 4 heads, width 128 and context 64, and are scored over the whole last
-tenth. Our time includes tokenizing and that score, and nanoGPT's includes neither. Half of our runs come
-before its run and half after, and the table has their mean.
+All train by character at a context of 64, and are scored over the whole last tenth. With --steps we take
+nanoGPT's shape, and with --seconds our default for that budget. Our time includes tokenizing and the score,
+and nanoGPT's includes neither. Each of our runs comes before its run and again after, with another seed.
 """
 
 import argparse
@@ -32,7 +32,7 @@ windows = ids.unfold(0, 65, 64)
 total = sum(model(part[:, :-1], part[:, 1:].contiguous())[1] * len(part) for part in windows.split(32))
 print("validation loss of", float(total / len(windows)))
 """
-OUR_SHAPE = ["--layers", 4, "--heads", 4, "--width", 128, "--context", 64, "--batch", 16]
+SAME_SHAPE = ["--layers", 4, "--heads", 4, "--width", 128, "--batch", 16]
 LOSS = "validation loss of"
 
 
@@ -45,9 +45,9 @@ def train_nanogpt(text: Path, checkout: Path) -> tuple[Measured, float]:
         return run, measure([sys.executable, "-c", NANOGPT_SCORE], copy).number_after(LOSS)
 
 
-def train_ours(text: Path, steps: int, seed: int) -> Measured:
+def train_ours(text: Path, budget: list[object], seed: int) -> Measured:
     with tempfile.TemporaryDirectory() as scratch:
-        options = ["--split", "last", "--device", "cpu", "--steps", steps, "--seed", seed, *OUR_SHAPE]
+        options = ["--split", "last", "--device", "cpu", "--context", 64, "--seed", seed, *budget]
         command = [*GPTSERVE, "train", text, "--out", Path(scratch, "model.safetensors"), *options]
         return measure(command, variables={"XDG_CACHE_HOME": scratch})
 
@@ -56,20 +56,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("nanogpt", type=Path, help="A checkout of nanoGPT, which is left as it is.")
-    parser.add_argument("--steps", type=int, nargs="+", default=[100], help="Our budgets.")
+    parser.add_argument("--steps", type=int, nargs="+", default=[100], help="Our budgets at its shape.")
+    parser.add_argument(
+        "--seconds", type=float, nargs="+", default=[4], help="Our budgets with our defaults."
+    )
     options = parser.parse_args()
 
-    before = [train_ours(options.text, steps, 0) for steps in options.steps]
+    budgets = {f"its shape, {steps:,} steps": ["--steps", steps, *SAME_SHAPE] for steps in options.steps}
+    budgets |= {
+        f"defaults, a budget of {seconds:g} s": ["--minutes", seconds / 60] for seconds in options.seconds
+    }
+    before = [train_ours(options.text, budget, 0) for budget in budgets.values()]
     peer, peer_loss = train_nanogpt(options.text, options.nanogpt)
-    after = [train_ours(options.text, steps, 1) for steps in options.steps]
+    after = [train_ours(options.text, budget, 1) for budget in budgets.values()]
 
     print("| Trainer | Seconds | Times as fast | Peak MB | Validation loss |\n|---|---|---|---|---|")
     print(f"| nanoGPT, 2,000 steps | {peer.seconds:.1f} | | {peer.megabytes:.0f} | {peer_loss:.3f} |")
-    for steps, *runs in zip(options.steps, before, after, strict=True):
+    for name, *runs in zip(budgets, before, after, strict=True):
         seconds, megabytes = mean(run.seconds for run in runs), max(run.megabytes for run in runs)
         losses = ", ".join(f"{run.number_after(LOSS):.3f}" for run in runs)
         ratio = peer.seconds / seconds
-        print(f"| gptserve, {steps:,} steps | {seconds:.1f} | {ratio:.1f} | {megabytes:.0f} | {losses} |")
+        print(f"| gptserve, {name} | {seconds:.1f} | {ratio:.1f} | {megabytes:.0f} | {losses} |")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,11 @@ def test_a_folder_of_data_that_git_ignores_is_still_read(tmp_path):
     assert found(tmp_path) == ["README.md", "a.txt"]
 
 
+def test_gitignore_takes_nothing_from_a_folder_of_prose(tmp_path):
+    make(tmp_path, {".gitignore": b"drafts/", "a.txt": b"text", "drafts/b.txt": b"more"})
+    assert found(tmp_path) == ["a.txt", "drafts/b.txt"]
+
+
 def test_a_folder_of_nothing_but_json_is_a_data_set(tmp_path):
     make(tmp_path, {"0.json.gz": gzip.compress(b'{"text": "a"}'), "1.json": b'{"text": "b"}'})
     assert found(tmp_path) == ["0.json.gz", "1.json"]

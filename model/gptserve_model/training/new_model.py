@@ -31,7 +31,7 @@ def new_model(
 ) -> Model:
     """A model with random weights, of the sizes that were given or else the default ones."""
     arch = settings.arch or "llama"
-    layers, width, context, _ = default_shape(corpus, device.type)
+    layers, width, context, _ = default_shape(settings, corpus, device.type)
     width = settings.width or width
     heads = settings.heads or _default_heads(width, settings.kv_heads or 1)
     context = settings.context or max(2, min(context, corpus.training_tokens // 4))

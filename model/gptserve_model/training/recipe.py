@@ -29,6 +29,8 @@ class Shape(NamedTuple):
 
 # The constants from here on were set by hand. benchmarks/training/ measures the CPU's as a whole.
 CPU_SHAPE = Shape(4, 128, 128, 2048)
+# In so short a time, a smaller model gets further, because it reads three times as much.
+BRIEF_MINUTES, BRIEF_CPU_SHAPE = 0.25, Shape(2, 96, 128, 2048)
 # A GPU gets the first shape whose key, in tokens, the corpus reaches. The largest is GPT-2's.
 GPU_SHAPES = {
     10**9: Shape(12, 768, 1024, 1 << 18),
@@ -37,7 +39,8 @@ GPU_SHAPES = {
 }
 # Work is parameters times tokens. These bound a run that has no budget, to a few minutes on a CPU.
 CPU_RUN_WORK, GPU_RUN_WORK = 10**13, 5 * 10**17
-MAX_EPOCHS, MAX_FINE_TUNING_EPOCHS = 20, 3  # Beyond these, a model mostly learns the text by heart.
+# Beyond these, a model mostly learns the text by heart.
+MAX_EPOCHS: dict[Kind, int] = {"new": 20, "full": 3, "lora": 2}
 MICRO_BATCH_WORK = {"cpu": 10**11, "gpu": 10**12}  # This bounds the memory of one forward pass.
 WARMUP_STEPS = {"muon": 3, "adamw": 100}  # AdamW needs longer, because its second moments start at zero.
 MIN_STEPS = 50
@@ -114,6 +117,7 @@ def make_recipe(
     settings: TrainSettings, model: Model, corpus: AnyCorpus, device: str, processes: int
 ) -> Recipe:
     """Choose all that `settings` leaves open, for a new model or for fine-tuning."""
+    kind: Kind = "lora" if settings.lora else "full" if settings.init else "new"
     is_text, gpu = isinstance(corpus, Corpus), device == "cuda"
     if isinstance(corpus, Corpus):
         context, batch = _text_sizes(settings, model, corpus, device)
@@ -126,7 +130,7 @@ def make_recipe(
         raise GptserveError(f"--batch {batch} cannot be shared among {processes} processes")
     tokens = min(
         (GPU_RUN_WORK if gpu else CPU_RUN_WORK) // model.parameters,
-        (MAX_FINE_TUNING_EPOCHS if settings.init else MAX_EPOCHS) * corpus.training_tokens,
+        MAX_EPOCHS[kind] * corpus.training_tokens,
     )
     if not is_text:  # Each conversation was put there to be learnt, whereas a text may be any large sample.
         tokens = max(tokens, corpus.training_tokens)
@@ -134,7 +138,6 @@ def make_recipe(
     steps = settings.steps or (None if settings.minutes else usual_steps)
     step_work = batch * context * model.parameters / processes
     passes = math.ceil(step_work / MICRO_BATCH_WORK["gpu" if gpu else "cpu"]) if is_text else 1
-    kind: Kind = "lora" if settings.lora else "full" if settings.init else "new"
     optimizer = settings.optimizer or ("adamw" if kind == "full" else "muon")
     is_new_with_muon = kind == "new" and optimizer == "muon"
     is_short = (steps or math.inf) < SHORT_RUN_STEPS or (settings.minutes or math.inf) < 1
@@ -163,7 +166,7 @@ def make_recipe(
 
 def _text_sizes(settings: TrainSettings, model: Model, corpus: Corpus, device: str) -> tuple[int, int]:
     """The length of a window, and the usual number of them in a step."""
-    _, _, usual_context, step_tokens = default_shape(corpus, device)
+    _, _, usual_context, step_tokens = default_shape(settings, corpus, device)
     context = model.graph.context
     if settings.init:
         if (settings.context or 0) > context:
@@ -178,7 +181,7 @@ def _text_sizes(settings: TrainSettings, model: Model, corpus: Corpus, device: s
 def _conversations_in_step(settings: TrainSettings, corpus: ConversationCorpus, device: str) -> int:
     step_tokens = CONVERSATION_STEP_TOKENS["gpu" if device == "cuda" else "cpu"]
     if not settings.init:
-        step_tokens = default_shape(corpus, device).step_tokens
+        step_tokens = default_shape(settings, corpus, device).step_tokens
     count = len(corpus.training)
     return max(2, min(round(step_tokens * count / corpus.training_tokens), count // MIN_EPOCH_STEPS))
 
@@ -203,8 +206,8 @@ def has_bfloat16(device: str) -> bool:
     )
 
 
-def default_shape(corpus: AnyCorpus, device: str) -> Shape:
-    """The sizes that suit this device and this much text."""
+def default_shape(settings: TrainSettings, corpus: AnyCorpus, device: str) -> Shape:
+    """The sizes that suit this device, this budget and this much text."""
     if device != "cuda":
-        return CPU_SHAPE
+        return BRIEF_CPU_SHAPE if (settings.minutes or math.inf) < BRIEF_MINUTES else CPU_SHAPE
     return next(shape for least, shape in GPU_SHAPES.items() if corpus.training_tokens >= least)

@@ -91,7 +91,7 @@ def _list_text(root: Path, settings: TrainSettings, obey_gitignore: bool = True)
     walk = _Walk(root, skip_dependencies=True, obey_gitignore=obey_gitignore)
     listing = walk.listing()
     listing.leave_out(lambda path: None if is_prose(path) else fault(path))
-    if all(is_prose(path) or ABOUT_NAME.match(path.name) for path in listing.files):
+    if all(map(_is_no_code, listing.files)):
         listing.leave_out(lambda path: None if is_prose(path) else NOT_PROSE)  # A LICENSE is not code.
         walk.enter_builds(listing)
         listing.leave_out(lambda path: None if is_prose(path) else fault(path))
@@ -101,10 +101,16 @@ def _list_text(root: Path, settings: TrainSettings, obey_gitignore: bool = True)
     _take_back(listing, NO_TEXT_FIELD, MAX_OTHER_RECORDS_SHARE)
     _take_back_json(listing)
     _keep_to_conversations(listing)
-    # A folder of data often ignores all but its README and licence, only to keep the data out of git.
-    if IGNORED in listing.left_out and all(ABOUT_NAME.match(path.name) for path in listing.files):
-        return _list_text(root, settings, obey_gitignore=False)
+    # A folder of texts, or one that shows only a README, ignores files just to keep them out of git.
+    if IGNORED in listing.left_out and all(map(_is_no_code, listing.files)):
+        whole = _list_text(root, settings, obey_gitignore=False)
+        if all(map(_is_no_code, whole.files)) or all(ABOUT_NAME.match(path.name) for path in listing.files):
+            return whole
     return listing
+
+
+def _is_no_code(path: Path) -> bool:
+    return is_prose(path) or bool(ABOUT_NAME.match(path.name))
 
 
 def _take_back(listing: Listing, reason: str, max_share: float) -> None:
