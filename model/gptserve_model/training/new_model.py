@@ -9,10 +9,9 @@ from pydantic import ValidationError
 from gptserve_model.config import GenerationDefaults, ModelConfig
 from gptserve_model.errors import GptserveError, describe
 from gptserve_model.model import Model
-from gptserve_model.training.data.corpus import Corpus
 from gptserve_model.training.initialization import initial_weights
 from gptserve_model.training.limits import check_weights_fit
-from gptserve_model.training.recipe import default_shape
+from gptserve_model.training.recipe import AnyCorpus, default_shape
 from gptserve_model.training.settings import Arch, TrainSettings
 from gptserve_model.weights import weight_shapes
 
@@ -27,7 +26,7 @@ SHAPE_FIELDS = ("arch", "layers", "heads", "kv_heads", "width", "mlp_width", "to
 
 
 def new_model(
-    name: str, settings: TrainSettings, corpus: Corpus, device: torch.device, defaults: GenerationDefaults
+    name: str, settings: TrainSettings, corpus: AnyCorpus, device: torch.device, defaults: GenerationDefaults
 ) -> Model:
     """A model with random weights, of the sizes that were given or else the default ones."""
     arch = settings.arch or "llama"

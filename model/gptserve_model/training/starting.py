@@ -89,9 +89,9 @@ def resume(
     state = State.load(state_path(out), settings.init)
     status = state.status
     # A LoRA run's base has just been checked by its weights, so it may have another name by now.
-    changeable = (*CHANGEABLE_ON_RESUME, "init") if state.adapter else CHANGEABLE_ON_RESUME
+    changeable = [*CHANGEABLE_ON_RESUME, "init"] if state.adapter else [*CHANGEABLE_ON_RESUME]
     if status.settings.validation_file:  # Its tokens are compared below, so it may have been moved.
-        changeable = (*changeable, "validation_file")
+        changeable.append("validation_file")
     for name, value in settings.model_dump(exclude_unset=True).items():
         before = getattr(status.settings, name)
         if name not in changeable and value != before:

@@ -5,8 +5,9 @@ each other, and a system prompt that they share is computed once for all of them
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,8 +36,9 @@ class Packed:
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Packed":
         """The same, with each tensor taken through `move`."""
-        held = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: move(x) for name, x in held.items() if isinstance(x, Tensor)})
+        held = (getattr(self, field.name) for field in fields(self))
+        moved: list[Any] = [move(x) if isinstance(x, Tensor) else x for x in held]
+        return Packed(*moved)
 
     def distances(self) -> Iterator[Tensor]:
         """For each block, how far each key lies before each query, or -1 if it is no ancestor."""

@@ -115,7 +115,7 @@ class _Stretches:
             return np.zeros(len(letters), np.uint64)
         count = len(self._letters) - SCORED_LETTERS + 1
         words: NDArray[np.uint64] = np.ndarray(count, "<u8", self._letters, strides=(1,))
-        hashes = words[np.maximum(letters - SCORED_LETTERS, 0)] * GOLDEN_RATIO_64
+        hashes: NDArray[np.uint64] = words[np.maximum(letters - SCORED_LETTERS, 0)] * GOLDEN_RATIO_64
         return hashes >> np.uint64(1) | preferred.astype(np.uint64) << np.uint64(63)
 
 

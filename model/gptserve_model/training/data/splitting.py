@@ -62,7 +62,7 @@ def choose_held_out(
     # A document that would fill the share alone, or with its copies, is worth more to training.
     (eligible,) = np.nonzero((sizes_with_copies <= share * sizes_with_copies.sum()) & (sizes <= limit))
     if not len(eligible):
-        return np.argmin(sizes_with_copies, keepdims=True)
+        return np.array([sizes_with_copies.argmin()])
     target = min(share * sizes.sum(), limit)
     midpoints = np.cumsum(sizes[eligible]) - sizes[eligible] / 2
     count = int(np.searchsorted(midpoints, target))

@@ -44,7 +44,7 @@ class SwiGlu(torch.autograd.Function):
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         inputs = ctx.saved_tensors
         results = tuple(map(torch.empty_like, inputs))
         (gate, up), (of_gate, of_up) = _halves(inputs), _halves(results)

@@ -130,7 +130,7 @@ class TrainingInterpreter(Interpreter):
         if adapter and (pair := adapter.pairs.get(matrix)):
             down = (adapter.weights[pair.down] * adapter.scale).to(rows.dtype)
             up = adapter.weights[pair.up].to(rows.dtype)
-        result: Tensor = FrozenLinear.apply(rows, weight, down, up, formula)
+        result: Tensor = FrozenLinear.apply(rows, weight, down, up, formula)  # type: ignore[no-untyped-call]
         result = result if shift is None else result + shift.to(result.dtype)
         return result.view(*x.shape[:-1], result.shape[-1])
 

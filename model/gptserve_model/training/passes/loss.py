@@ -110,7 +110,8 @@ class Loss:
         if isinstance(head, Linear) and head.inputs[0] in values and not is_adapted:
             (x,) = run.run(head.inputs, values)
             operands = run.linear_operands(x, head.matrix, head.bias)
-            loss: Tensor = LinearCrossEntropy.apply(*operands, targets, rows, torch.is_grad_enabled())
+            wanted = torch.is_grad_enabled()
+            loss: Tensor = LinearCrossEntropy.apply(*operands, targets, rows, wanted)  # type: ignore[no-untyped-call]
             return loss
 
         def loss_from(start: int) -> Tensor:

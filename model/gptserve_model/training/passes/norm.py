@@ -8,7 +8,8 @@ from torch import Tensor
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Normalizes each group of features that is as long as the gain."""
-    normalized: Tensor = _RmsNorm.apply(x.reshape(-1, len(gain)).contiguous(), gain.contiguous(), eps)
+    rows = x.reshape(-1, len(gain)).contiguous()
+    normalized: Tensor = _RmsNorm.apply(rows, gain.contiguous(), eps)  # type: ignore[no-untyped-call]
     return normalized.view(x.shape)
 
 
@@ -25,7 +26,7 @@ class _RmsNorm(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, inverse = ctx.saved_tensors
         gradient = gradient.contiguous()
         # LayerNorm has a fused kernel. With a mean of zero, it differs only by also centring its result.

@@ -74,7 +74,7 @@ class FrozenLinear(torch.autograd.Function):
         return result.addmm_(narrow, up.T)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         matrix, *low_rank = ctx.saved_tensors
         of_input = project_back(gradient, matrix) if ctx.needs_input_grad[0] else None
         if not low_rank:

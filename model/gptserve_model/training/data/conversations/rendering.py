@@ -138,7 +138,7 @@ class Renderer:
         if uses_tools(messages) and isinstance(tool_use := self._prompts.tool_use, TemplateTools):
             messages = tool_use.turns(messages)
         turns = []
-        weight = 1
+        weight = 1.0
         for message in messages:
             # Of the turns that parallel calls were split into, only the first has the message's weight.
             if message["role"] == "assistant":

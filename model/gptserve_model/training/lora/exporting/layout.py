@@ -61,7 +61,7 @@ class PeftLayout:
             within = name.rpartition(".")[0] + "."
             if inner := next((module for module in self._wrappers if module.startswith(within)), None):
                 raise ModelError(f"peft cannot adapt both {name!r} and {inner!r}, a module beside it")
-        tensors = {}
+        tensors: Weights = {}
         for module, changes in self._wrappers.items():
             for depth, change in enumerate(reversed(changes)):
                 key = ".".join([PREFIX, module, *[WRAPPED] * depth])
