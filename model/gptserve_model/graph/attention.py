@@ -64,27 +64,38 @@ class AttentionLayer:
         sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
         return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
 
-    def _attend_plainly(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        node, tokens = self.node, q.shape[-2]
-        eager_cpu = q.is_cpu and not torch.compiler.is_compiling()
-        if not (eager_cpu and q.dtype == torch.bfloat16 and tokens <= PLAIN_ATTENTION_TOKENS):
-            # Without a batch axis, torch does not use its fused kernel, and holds every score.
-            batched = q.ndim > 3
-            q, k, v = (x if batched else x[None] for x in (q, k, v))
-            attended = F.scaled_dot_product_attention(
-                q, k, v, dropout_p=self.dropout, is_causal=True, scale=node.scale,
-                enable_gqa=node.heads > node.kv_heads,
-            )  # fmt: skip
-            return attended if batched else attended[0]
-        # In bfloat16 on a CPU, torch's fused kernel trains several times slower than the plain formula.
-        k, v = (self._for_each_head(x).flatten(0, -3) for x in (k, v))
-        mask = q.new_full((tokens, tokens), -torch.inf).triu(1)
-        scores = torch.baddbmm(mask, q.flatten(0, -3), k.mT, alpha=node.scale)
+    def attend_fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A plain layer by torch's kernels. `mask` is added to the scores, and is causal by default."""
+        # Without a batch axis, torch does not use its fused kernel, and holds every score.
+        batched = q.ndim > 3
+        q, k, v = (x if batched else x[None] for x in (q, k, v))
+        attended = F.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, is_causal=mask is None, scale=self.node.scale,
+            enable_gqa=q.shape[-3] > k.shape[-3],
+        )  # fmt: skip
+        return attended if batched else attended[0]
+
+    def attend_unfused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        """A plain layer by two products. Heads that share their keys are more rows of the same product."""
+        k, v = k.flatten(0, -3), v.flatten(0, -3)
+        masks = mask.repeat(self.node.heads // self.node.kv_heads, 1)
+        scores = torch.baddbmm(masks, q.reshape(len(k), len(masks), -1), k.mT, alpha=self.node.scale)
         return (F.dropout(scores.softmax(-1), self.dropout) @ v).view(*q.shape[:-1], -1)
+
+    def _attend_plainly(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        tokens = q.shape[-2]
+        if fuses_well(q) or tokens > PLAIN_ATTENTION_TOKENS:
+            return self.attend_fused(q, k, v)
+        return self.attend_unfused(q, k, v, q.new_full((tokens, tokens), -torch.inf).triu(1))
 
     def _for_each_head(self, x: Tensor) -> Tensor:
         group = self.node.heads // self.node.kv_heads
         return x.repeat_interleave(group, -3) if group > 1 else x
+
+
+def fuses_well(q: Tensor) -> bool:
+    """In bfloat16 on a CPU, torch's fused kernel trains four times slower than the plain formula."""
+    return not q.is_cpu or q.dtype != torch.bfloat16 or torch.compiler.is_compiling()
 
 
 def _consecutive(q: Tensor, k: Tensor) -> Tensor:

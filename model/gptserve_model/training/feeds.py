@@ -58,8 +58,8 @@ class TextFeed:
 class Packer:
     """Packs conversations into passes of a size that suits a model and a device."""
 
-    def __init__(self, graph: Graph, device: torch.device) -> None:
-        self._pass_tokens = pass_tokens(graph, device)
+    def __init__(self, graph: Graph, device: torch.device, bfloat16: bool = False) -> None:
+        self._pass_tokens = pass_tokens(graph, device, bfloat16)
         self._block_queries = BLOCK_QUERIES if device.type == "cpu" else GPU_BLOCK_QUERIES
 
     def passes(self, conversations: list[Conversation], at_least: int = 1) -> Iterator[Packed]:
@@ -86,7 +86,7 @@ class ConversationFeed:
     ) -> None:
         """Unless the number of passes is to be `exact`, a step of long conversations takes more of them."""
         self._corpus, self._seed, self._exact = corpus, recipe.seed, exact
-        self._packer = Packer(graph, device)
+        self._packer = Packer(graph, device, recipe.bfloat16)
         self._counted_epoch, self._counts = -1, np.zeros(0, np.int64)
         self.epoch_tokens = corpus.training_tokens
         self.validation_tokens = int(corpus.validation.sizes.sum())

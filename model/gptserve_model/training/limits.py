@@ -51,10 +51,11 @@ def check_step_fits(
     _check(needed, group.device, f"training this model on {tokens:,} tokens at once", advice)
 
 
-def pass_tokens(graph: Graph, device: torch.device) -> int:
+def pass_tokens(graph: Graph, device: torch.device, bfloat16: bool) -> int:
     """The tokens for one pass over conversations. It is the same on every machine, as results are."""
     budget = GPU_PASS_BYTES if device.type == "cuda" else PASS_BYTES
-    return max(MIN_PASS_TOKENS, budget // (4 * _kept_features(graph)))
+    is_narrow = bfloat16 and device.type == "cpu"
+    return max(MIN_PASS_TOKENS, budget // (4 * _kept_features(graph))) * (3 if is_narrow else 2) // 2
 
 
 def tokens_without_recomputing(graph: Graph, device: torch.device) -> float:

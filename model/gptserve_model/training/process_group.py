@@ -59,6 +59,7 @@ def join_process_group(device: str) -> Iterator[ProcessGroup]:
         where = torch.device(device, int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(where)
     _keep_freed_memory()
+    _keep_few_kernels()
     if size == 1:
         yield ProcessGroup(0, 1, where)
         return
@@ -75,3 +76,12 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3  # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+def _keep_few_kernels() -> None:
+    """oneDNN and torch each keep a kernel for every shape of product, and conversations always bring more.
+
+    With room for 1,024 in each, those that were never used again took 400 MB in a run at 135M.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import takewhile
 
@@ -66,7 +67,10 @@ class Validator:
         return total / count
 
     def final_loss(self, stop: threading.Event) -> float | None:
-        """The best weights' loss on all of the held-out data, in float32, or None once `stop` is set."""
+        """The best weights' loss on all of the held-out data, or None once `stop` is set.
+
+        It is in float32, except for an adapter, where that could take half as long as a short run did.
+        """
 
         def until_stopped(batches: Iterable[Batch]) -> Iterable[Batch]:
             return takewhile(lambda _: not stop.is_set(), batches)
@@ -81,12 +85,13 @@ class Validator:
             )
         chosen, others = map(until_stopped, self._feed.validation(status.validation_windows))
         loss = self._loss_of(state.best)
-        if status.recipe.bfloat16:
+        if status.recipe.bfloat16 and not state.adapter:
             total, count = total_loss(loss, chosen, self._device)
         else:  # The evaluation that chose these weights has measured this part already.
             count = sum(map(loss_count, chosen))
             total = status.best_loss * count
-        other_total, other_count = total_loss(loss, others, self._device)
+        with precision(status.recipe, self._device) if state.adapter else nullcontext():
+            other_total, other_count = total_loss(loss, others, self._device)
         return None if stop.is_set() else (total + other_total) / (count + other_count)
 
     def adapter_beats_base(self) -> bool:

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from gptserve_model.training.passes.products import project, project_back
 
+# Set by hand. So many stay in a CPU's cache through all the passes of a softmax in float32.
+CACHED_LOGITS = 400_000
+
 
 class LinearCrossEntropy(torch.autograd.Function):
     """The summed loss of the logits `x @ matrix.T + bias`. The forward pass computes the gradients too.
@@ -29,22 +32,19 @@ class LinearCrossEntropy(torch.autograd.Function):
         loss = x.new_zeros((), dtype=torch.float32)
         for start in range(0, len(x), rows):
             part, chosen = x[start : start + rows], targets[start : start + rows, None]
-            logits = project(part, matrix).float()
-            if bias is not None:
-                logits += bias
-            logits -= logits.amax(1, keepdim=True)
-            of_targets = logits.gather(1, chosen)
-            totals = logits.exp_().sum(1, keepdim=True)
-            loss += (totals.log() - of_targets).sum()
-            if not wanted:
-                continue
-            of_logits = logits.div_(totals).scatter_add_(1, chosen, -torch.ones_like(totals)).to(x.dtype)
+            logits = project(part, matrix)
+            at_once = max(1, CACHED_LOGITS // len(matrix)) if x.is_cpu else rows
+            for few, their_targets in zip(logits.split(at_once), chosen.split(at_once), strict=True):
+                logs = (few.float() if bias is None else few + bias).log_softmax(1)
+                loss -= logs.gather(1, their_targets).sum()
+                if wanted:  # The logits give way to their gradient.
+                    few.copy_(logs.exp_().scatter_(1, their_targets, -1.0, reduce="add"))
             if of_input is not None:
-                of_input[start : start + rows] = project_back(of_logits, matrix)
+                of_input[start : start + rows] = project_back(logits, matrix)
             if of_matrix is not None:
-                _accumulate(of_matrix, of_logits.T, part)
+                _accumulate(of_matrix, logits.T, part)
             if of_bias is not None:
-                of_bias += logits.sum(0)
+                of_bias += logits.sum(0, dtype=torch.float32)
         ctx.save_for_backward(of_input, of_matrix, of_bias)
         return loss
 

@@ -1,5 +1,6 @@
 """SwiGLU with a gradient of its own, which keeps two of a layer's widest values and not three."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,21 +40,26 @@ class SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
         gate, up = _halves(inputs)
-        return F.silu(gate).mul_(up)
+        activated = F.silu(gate)
+        # In 16 bits the activation is small and the products are fast, so it is better kept than redone.
+        is_kept = gate.is_cpu and gate.dtype.itemsize == 2
+        ctx.save_for_backward(activated if is_kept else None, *inputs)
+        return activated * up if is_kept else activated.mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        inputs = ctx.saved_tensors
+        activated, *inputs = ctx.saved_tensors
         results = tuple(map(torch.empty_like, inputs))
         (gate, up), (of_gate, of_up) = _halves(inputs), _halves(results)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
+        if activated is None:
+            activated = torch.ops.aten.silu.out(gate, out=of_up)
+        torch.mul(activated, gradient, out=of_up)
         torch.ops.aten.silu_backward.grad_input(
             torch.mul(gradient, up, out=of_gate), gate, grad_input=of_gate
         )
         return results
 
 
-def _halves(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if len(tensors) == 2 else tensors[0].chunk(2, dim=-1)

@@ -1,14 +1,14 @@
 """The interpreter as training runs it: with LoRA, frozen weights in any dtype, and packed examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from gptserve_model.graph.attention import AttentionLayer
+from gptserve_model.graph.attention import PLAIN_ATTENTION_TOKENS, AttentionLayer, fuses_well
 from gptserve_model.graph.interpreter import Interpreter
 from gptserve_model.graph.operations import Linear, Lookup, Norm, View
 from gptserve_model.training.data.packing import Packed
@@ -42,38 +42,28 @@ class TrainingInterpreter(Interpreter):
         self, x: Tensor, matrix: View, bias: View | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """A linear layer's input as [rows, inputs] in the dtype of the product, its matrix and its bias."""
-        dtype = torch.get_autocast_dtype(x.device.type) if self._autocasts() else torch.float32
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(self._product_dtype())
         return rows, self._matrix(matrix), self._vector(bias) if bias else None
 
     def attend(self, index: int, layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         packed = self.packed
         if packed is None:
             return super().attend(index, layer, q, k, v)
-        group = layer.node.heads // layer.node.kv_heads
         if layer.is_plain and not q.is_cpu:  # No fused kernel of a GPU takes a mask with shared KV heads.
-            k, v, group = k.repeat_interleave(group, 0), v.repeat_interleave(group, 0), 1
+            k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
         # With tokens as the first axis, the gathers and the join move whole rows.
         queries = q.transpose(0, 1).split(packed.query_counts)
         keys, values = (
             x.transpose(0, 1).index_select(0, packed.keys).split(packed.key_counts) for x in (k, v)
         )
-        blocks = [
-            [x.transpose(0, 1)[None] for x in block] for block in zip(queries, keys, values, strict=True)
-        ]
+        blocks = [[x.transpose(0, 1) for x in block] for block in zip(queries, keys, values, strict=True)]
+        attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = layer.attend_at
+        places = packed.distances()
         if layer.is_plain:
-            node, masks = layer.node, self._masks_of(layer, packed, q.dtype)
-            parts = [
-                F.scaled_dot_product_attention(
-                    q, k, v, mask, layer.dropout, scale=node.scale, enable_gqa=group > 1
-                )
-                for (q, k, v), mask in zip(blocks, masks, strict=True)
-            ]
-        else:
-            parts = [
-                layer.attend_at(q, k, v, at) for (q, k, v), at in zip(blocks, packed.distances(), strict=True)
-            ]
-        return torch.cat([part[0].transpose(0, 1) for part in parts]).transpose(0, 1)
+            attend = layer.attend_fused if fuses_well(q) else partial(_attend_unfused, layer)
+            places = iter(self._masks_of(layer, packed, q.dtype))
+        parts = [attend(q, k, v, place) for (q, k, v), place in zip(blocks, places, strict=True)]
+        return torch.cat([part.transpose(0, 1) for part in parts]).transpose(0, 1)
 
     def lagged(self, index: int, x: Tensor, lag: int) -> Tensor:
         if self.packed is None:
@@ -82,6 +72,9 @@ class TrainingInterpreter(Interpreter):
         for _ in range(lag - 1):
             rows = self.packed.parents[rows]
         return torch.where((self.packed.positions >= lag)[:, None], x.index_select(0, rows.clamp(min=0)), 0)
+
+    def _product_dtype(self) -> torch.dtype:
+        return torch.get_autocast_dtype(self.tokens.device.type) if self._autocasts() else torch.float32
 
     def _masks_of(self, layer: AttentionLayer, packed: Packed, dtype: torch.dtype) -> list[Tensor]:
         key = layer.node.window, dtype
@@ -101,9 +94,14 @@ class TrainingInterpreter(Interpreter):
             (source,) = node.inputs
             return self._linear(self._values[source], node.matrix, node.bias, self._formulas.get(source))
         if formula := self._formula(index):
-            if self.adapter and torch.is_grad_enabled():
-                self._formulas[index] = formula
-            return formula.function(*formula.operands)
+            value = formula.function(*formula.operands)
+            if not self._autocasts():  # In 16 bits a value is small enough to keep.
+                if self.adapter and torch.is_grad_enabled():
+                    self._formulas[index] = formula
+                return value
+            # Several layers that read a value would each round it, and keep a copy of their own.
+            readers = (self.graph.nodes[reader] for reader in self.graph.readers[index])
+            return value.to(self._product_dtype()) if all(isinstance(x, Linear) for x in readers) else value
         value = super()._compute(index)
         return value.float() if isinstance(node, Lookup) else value
 
@@ -136,3 +134,11 @@ class TrainingInterpreter(Interpreter):
 
     def _vector(self, view: View) -> Tensor:
         return super()._vector(view).float()
+
+
+def _attend_unfused(layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Scores over many keys are computed again in the backward pass, since they would take much memory."""
+    if k.shape[-2] <= PLAIN_ATTENTION_TOKENS or not torch.is_grad_enabled():
+        return layer.attend_unfused(q, k, v, mask)
+    attended: Tensor = checkpoint(layer.attend_unfused, q, k, v, mask, use_reentrant=False)
+    return attended
