@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.training.measuring import GPTSERVE, KEEP_FREED_MEMORY, Measured, measure
 
 RANK = 16
-# These were the fastest tried. Padded batches, with or without grouping by length, took 1.6 times as long.
+# These were the fastest tried that cut no conversation. Padded batches took 1.2 to 1.6 times as long.
 TRL_SETTINGS = {"packing": True, "max_length": 512, "gradient_checkpointing": False}
 TRL_SETTINGS |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
 

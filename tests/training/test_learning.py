@@ -76,6 +76,16 @@ def test_a_budget_in_minutes_ends_the_run(text_file):
 
 
 @pytest.mark.usefixtures("brief_reports")
+@pytest.mark.parametrize(
+    ("options", "layers", "width"),
+    [({"minutes": 0.2}, 2, 96), ({"minutes": 0.25}, 4, 128), ({"minutes": 0.2, "layers": 3}, 3, 96)],
+)
+def test_a_budget_of_seconds_gets_a_smaller_model(text_file, options, layers, width):
+    config = load_model(run(text_file, shape={"device": "cpu"}, steps=1, **options)[0]).config
+    assert (config.layers, config.width) == (layers, width)
+
+
+@pytest.mark.usefixtures("brief_reports")
 def test_slow_evaluations_do_not_use_up_a_budget_in_minutes(text_file, monkeypatch):
     ticks = itertools.count(0, 1 / 16)
 

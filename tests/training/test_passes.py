@@ -21,8 +21,8 @@ from gptserve_model.training.lora.adapter import new_adapter
 from gptserve_model.training.lora.merging import merged
 from gptserve_model.training.lora.targets import targets_of
 from gptserve_model.training.new_model import ARCHITECTURES
+from gptserve_model.training.passes import cross_entropy, interpreter, products
 from gptserve_model.training.passes import loss as losses
-from gptserve_model.training.passes import products
 from gptserve_model.training.passes.gate import find_gates
 from gptserve_model.training.passes.loss import Loss
 from gptserve_model.weights import weight_shapes, with_derived
@@ -42,11 +42,11 @@ def examples_for(model):
     ]
 
 
-def plain_loss(graph, weights, examples, interpreter=Interpreter):
+def plain_loss(graph, weights, examples, runner=Interpreter):
     total = 0
     for example in examples:
         ids, mask = torch.from_numpy(example.ids), torch.from_numpy(example.has_loss[1:])
-        logits = interpreter(graph, weights, ids[:-1]).logits()
+        logits = runner(graph, weights, ids[:-1]).logits()
         total += F.cross_entropy(logits[mask], ids[1:][mask], reduction="sum")
     return total
 
@@ -75,6 +75,7 @@ def with_adapter(model):
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 64 * 11)
+    monkeypatch.setattr(cross_entropy, "CACHED_LOGITS", 64 * 4)
     monkeypatch.setattr(products, "BAND_ELEMENTS", 500)
 
 
@@ -112,6 +113,25 @@ def test_recomputing_drops_the_same_values_again():
         loss = Loss(model.graph, weights)(packed, DropoutRates(0.1, 0.1, 0.1), recompute)
         found.append(torch.autograd.grad(loss, list(weights.values()), materialize_grads=True))
     torch.testing.assert_close(*found)
+
+
+def test_scores_over_many_keys_in_16_bits_are_not_kept_and_give_the_same_gradients(monkeypatch):
+    model = random_model(2, ["rotary", "gqa"])
+    weights, packed = trainable(model), pack(examples_for(model), 16)
+
+    def kept_and_gradients():
+        kept = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x)
+        torch.manual_seed(0)
+        with torch.autocast("cpu"), hooks:
+            loss = Loss(model.graph, weights)(packed, DropoutRates(0.1, 0.1, 0.1))
+        return sum(kept), torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+
+    with_scores, expected = kept_and_gradients()
+    monkeypatch.setattr(interpreter, "PLAIN_ATTENTION_TOKENS", 0)
+    without_scores, found = kept_and_gradients()
+    assert without_scores < with_scores
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("mixed", "tolerance"), [(False, 2e-4), (True, 0.15)])
