@@ -12,6 +12,7 @@ from gptserve_model.importing.settings import ImportSettings
 from gptserve_model.loading import load_model
 from gptserve_model.model import Model
 from gptserve_model.module_model import ModuleModel
+from gptserve_model.training.settings import TrainSettings
 from tests.support.families import CONTEXT, tiny_family
 from tests.support.running import all_logits, open_runner
 
@@ -97,7 +98,7 @@ def test_commands_that_need_a_graph_say_so(recurrent, tmp_path):
     (tmp_path / "text.txt").write_text("some text")
     for command in (
         lambda: export.run(folder, tmp_path / "out"),
-        lambda: evaluate.run(folder, tmp_path / "text.txt"),
+        lambda: evaluate.run.__wrapped__(folder, tmp_path / "text.txt", settings=TrainSettings()),
     ):
         with pytest.raises(ModelError, match=r"can be served, but not .*modeling_rwkv\.py"):
             command()

@@ -81,7 +81,7 @@ def test_a_budget_in_minutes_ends_the_run(text_file):
     [({"minutes": 0.2}, 2, 96), ({"minutes": 0.25}, 4, 128), ({"minutes": 0.2, "layers": 3}, 3, 96)],
 )
 def test_a_budget_of_seconds_gets_a_smaller_model(text_file, options, layers, width):
-    config = load_model(run(text_file, shape={"device": "cpu"}, steps=1, **options)[0]).config
+    config = load_model(run(text_file, shape={"device": "cpu"}, steps=1, **options)[0]).architecture
     assert (config.layers, config.width) == (layers, width)
 
 
