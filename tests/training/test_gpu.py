@@ -209,10 +209,11 @@ def test_a_step_reads_one_number_and_only_after_it_has_queued_the_update(text_fi
             return step(*arguments)
 
     monkeypatch.setattr(stepping.Stepper, "step", watched)
-    run(text_file, steps=1, layers=3, accumulate=2)
+    run(text_file, steps=1, layers=4, accumulate=2)
     waits = [name for name in operations if name in ("_local_scalar_dense", "nonzero", "is_nonzero", "item")]
     assert waits == operations[-1:] == ["_local_scalar_dense"]
-    assert (operations.count("_fused_adamw_"), operations.count("lerp_")) == (1, 0)
+    # Muon updates its row sizes once for each of the three shapes of matrix, however many layers there are.
+    assert (operations.count("_fused_adamw_"), operations.count("lerp_")) == (1, 3)
 
 
 def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, monkeypatch):
@@ -237,7 +238,7 @@ def test_the_gpus_default_model_is_one_graph_with_flash_attention(text_file, mon
     attention = [node for node in graph.graph.nodes if "scaled_dot_product_attention" in str(node.target)]
     assert len(attention) == 6
     for node in attention:  # These are flash attention's conditions.
-        assert node.kwargs["is_causal"] and "attn_mask" not in node.kwargs
+        assert node.kwargs["is_causal"] and node.kwargs["attn_mask"] is None
         heads = [argument.meta["example_value"] for argument in node.args]
         assert {(x.shape, x.stride(-1)) for x in heads} == {((64, 6, 256, 64), 1)}
 

@@ -70,7 +70,7 @@ class AttentionLayer:
         batched = q.ndim > 3
         q, k, v = (x if batched else x[None] for x in (q, k, v))
         attended = F.scaled_dot_product_attention(
-            q, k, v, mask, self.dropout, is_causal=mask is None, scale=self.node.scale,
+            q, k, v, attn_mask=mask, dropout_p=self.dropout, is_causal=mask is None, scale=self.node.scale,
             enable_gqa=q.shape[-3] > k.shape[-3],
         )  # fmt: skip
         return attended if batched else attended[0]

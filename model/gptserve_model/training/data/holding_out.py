@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gptserve_model.tokenizers.tokenizer import END_OF_TEXT
 from gptserve_model.training.data.passages import MIN_STRETCH_LETTERS, Passage, PassageSizes, passages
-from gptserve_model.training.data.splitting import choose_held_out, content_digest
+from gptserve_model.training.data.splitting import choose_held_out, content_digest, is_among
 from gptserve_model.training.data.texts import Part, Texts
 
 # These were set by hand. Changing any of them changes the split, and so stops saved runs from resuming.
@@ -102,7 +102,7 @@ class TextSplit:
         for rows in self._index:
             ends = offset + rows["size"].cumsum(dtype=np.int64)
             offset = int(ends[-1])
-            is_gap = np.isin(rows["digest"], self._digests)
+            is_gap = is_among(rows["digest"], self._digests)
             for (document, size, digest), end in zip(
                 rows[is_gap].tolist(), ends[is_gap].tolist(), strict=True
             ):

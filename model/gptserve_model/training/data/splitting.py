@@ -37,6 +37,11 @@ def content_digest(text: str) -> int:
     return digest_of_letters(letters_of(unicodedata.normalize("NFC", text).encode()))
 
 
+def is_among(digests: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """NumPy 2.0 would choose a lookup table for a single other digest, and overflow on it."""
+    return np.isin(digests, others, kind="sort")
+
+
 def split_documents(
     digests: ArrayLike, sizes: ArrayLike, share: float, limit: int = MAX_VALIDATION_TOKENS
 ) -> Split:

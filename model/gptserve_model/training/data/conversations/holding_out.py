@@ -10,6 +10,7 @@ from gptserve_model.training.data.splitting import (
     MAX_VALIDATION_TOKENS,
     Split,
     content_digest,
+    is_among,
     split_documents,
 )
 from gptserve_model.training.settings import TrainSettings
@@ -61,5 +62,5 @@ def _by_question(table: NDArray[Any], share: float, target: float) -> Split | No
 
 
 def _without_copies(table: NDArray[Any], is_held_out: NDArray[np.bool_]) -> Split:
-    is_copy = ~is_held_out & np.isin(table["digest"], table["digest"][is_held_out])
+    is_copy = ~is_held_out & is_among(table["digest"], table["digest"][is_held_out])
     return Split(np.flatnonzero(~is_held_out & ~is_copy), np.flatnonzero(is_held_out))
