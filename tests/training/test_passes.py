@@ -171,6 +171,15 @@ def test_the_logits_of_a_whole_batch_are_never_held(features):
     assert rows and max(rows) <= 64 * 11 // 101
 
 
+def test_the_unlikely_tokens_of_a_large_vocabulary_all_count():
+    # Beside the first token's probability, each other one is too small to change a sum in float32.
+    matrix = torch.full((200_000, 1), -17.0).index_fill_(0, torch.tensor(0), 0.0)
+    x, targets = torch.ones(1, 1), torch.tensor([0])
+    ours = cross_entropy.LinearCrossEntropy.apply(x, matrix, None, targets, 1, False)
+    exact = F.cross_entropy(x.double() @ matrix.double().T, targets)
+    assert ours.item() == pytest.approx(exact.item(), abs=5e-6)
+
+
 def test_a_sample_is_what_the_merged_model_writes_with_no_cache(monkeypatch):
     monkeypatch.setattr(sampling, "TEMPERATURE", 1e-6)
     tokenizer = Tokenizer.from_characters("abcdefghijklmnopqrstuvwxyz")

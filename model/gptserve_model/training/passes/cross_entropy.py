@@ -35,10 +35,15 @@ class LinearCrossEntropy(torch.autograd.Function):
             logits = project(part, matrix)
             at_once = max(1, CACHED_LOGITS // len(matrix)) if x.is_cpu else rows
             for few, their_targets in zip(logits.split(at_once), chosen.split(at_once), strict=True):
-                logs = (few.float() if bias is None else few + bias).log_softmax(1)
-                loss -= logs.gather(1, their_targets).sum()
+                # torch's softmax keeps a running sum, which loses the small terms of a large vocabulary.
+                shifted = few.float() if bias is None else few.float().add_(bias)
+                shifted -= shifted.amax(1, keepdim=True)
+                of_targets = shifted.gather(1, their_targets)
+                exponentials = shifted.exp_()
+                totals = exponentials.sum(1, keepdim=True)
+                loss += (totals.log() - of_targets).sum()
                 if wanted:  # The logits give way to their gradient.
-                    few.copy_(logs.exp_().scatter_(1, their_targets, -1.0, reduce="add"))
+                    few.copy_(exponentials.div_(totals).scatter_(1, their_targets, -1.0, reduce="add"))
             if of_input is not None:
                 of_input[start : start + rows] = project_back(logits, matrix)
             if of_matrix is not None:
